@@ -1,0 +1,121 @@
+"""A whole float32 step on J1 through `run`, beside hand-written JAX and PyTorch.
+
+python benchmarks/main_job.py [--rounds N] [--shapes 100x10000 ...]
+"""
+
+import argparse
+import importlib.util
+
+import baselines
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from timing import interleaved, print_header, print_machine, print_row, ratio
+
+import shbjax
+
+CASES = {
+    "SPSA": {"spsa": True, "blocks": False},
+    "SPSA, 20% blocks": {"spsa": True, "blocks": True},
+    "noisy gradients, 20% blocks": {"spsa": False, "blocks": True},
+}
+STEPS = 100
+
+
+def ours(problem, x0, *, spsa, blocks, steps):
+    links = [] if spsa else [shbjax.gradient_noise(key=0, snr_db=baselines.SNR_DB)]
+    if blocks:
+        links.append(shbjax.block_update(shbjax.Bernoulli(baselines.RATE), key=0))
+    optimizer = optax.chain(*links, shbjax.heavy_ball(baselines.step_size, baselines.MOMENTUM))
+    options = {"estimator": shbjax.SPSA(baselines.radius) if spsa else None, "progress": False}
+    return lambda: shbjax.run(problem.fun, optimizer, x0, num_steps=steps, key=0, **options).values
+
+
+def compare(shape, rounds, dense):
+    problem = shbjax.problems.hilbert_logsumexp(*shape)
+    x0 = problem.init(0)
+    for label, case in CASES.items():
+        steps, jobs = {"ours": STEPS, "given": 30}, {"ours": ours(problem, x0, **case, steps=STEPS)}
+        jobs["given"] = baselines.jax_run(lambda x, _: problem.fun(x), None, x0, **case, steps=30)
+        for product, count in {"FFT": 10, **({"dense": 1} if dense else {})}.items():
+            fun, data = baselines.jax_objective(product, shape[1])
+            jobs[f"JAX {product}"] = baselines.jax_run(fun, data, x0, **case, steps=count)
+            if importlib.util.find_spec("torch"):
+                jobs[f"PyTorch {product}"] = baselines.torch_run(product, x0, **case, steps=count)
+            steps |= {f"JAX {product}": count, f"PyTorch {product}": count}
+        cold, warm = interleaved(jobs, rounds)
+        for name, job in jobs.items():  # all must be solving the same problem
+            np.testing.assert_allclose(job()[0], problem.fun(x0), rtol=1e-3, err_msg=name)
+        compile_time = cold["ours"] - np.median(warm["ours"])
+        per_step = {name: times / steps[name] for name, times in warm.items()}
+        mine, given = per_step.pop("ours"), per_step.pop("given")
+        best = min(per_step.values(), key=np.median)
+        print_row(
+            "{}x{}".format(*shape),
+            label,
+            f"{1e3 * np.median(mine):.2f}",
+            ", ".join(f"{name} {1e3 * np.median(t):.0f}" for name, t in per_step.items()),
+            f"{ratio(best, mine):.1f}x",
+            f"{ratio(given, mine):.1f}x",
+            f"{compile_time:.1f}",
+        )
+
+
+def floor(rounds):
+    """The work that no black-box SPSA step on J1 avoids, each piece timed alone."""
+    problem = shbjax.problems.hilbert_logsumexp()
+    x0, matrix = problem.init(0), shbjax.problems.BlockHilbert(100, 10_000)
+
+    def repeated(piece):
+        def body(_, carry):
+            x = 0.999 * carry[0]
+            return x, carry[1] + piece(x)
+
+        loop = jax.jit(lambda x: jax.lax.fori_loop(0, STEPS, body, (x, 0.0)))
+        return lambda: loop(x0)
+
+    jobs = {
+        "pass": repeated(lambda x: 0.0),
+        "matmul": repeated(matrix.quadratic_form),
+        "exp": repeated(lambda x: jnp.sum(jnp.exp(x))),
+        "ours": ours(problem, x0, **CASES["SPSA"], steps=STEPS),
+    }
+    t = interleaved(jobs, rounds)[1]
+    # Writing two probes, the velocity and the parameters moves 10 arrays; a pass moves 2.
+    memory_and_matmul = 5 * t["pass"] + 2 * (t["matmul"] - t["pass"])
+    with_exp = memory_and_matmul + 2 * (t["exp"] - t["pass"])
+    print_header("floor of an SPSA step at 100x10000", "ms", "our step / floor")
+    for name, least in {"memory and matmuls": memory_and_matmul, "and 2e6 exp": with_exp}.items():
+        print_row(name, f"{1e3 * np.median(least) / STEPS:.2f}", f"{ratio(t['ours'], least):.2f}")
+
+
+def scaling(rounds):
+    print_header("step", "d = 1e7 (1000x10000), ms", "over d = 1e6")
+    problems = {n: shbjax.problems.hilbert_logsumexp(n, 10_000) for n in (100, 1000)}
+    for label, case in CASES.items():
+        jobs = {n: ours(p, p.init(0), **case, steps=STEPS) for n, p in problems.items()}
+        t = interleaved(jobs, max(rounds // 2, 1))[1]
+        print_row(label, f"{1e3 * np.median(t[1000]) / STEPS:.1f}", f"{ratio(t[1000], t[100]):.1f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--shapes", nargs="*", help="only these shapes, and only against the FFT")
+    options = parser.parse_args()
+    print_machine()
+    print_header(
+        "shape", "step", "ours, ms", "baselines, ms", "over the fastest",
+        "over JAX given our objective", "compile, s",
+    )  # fmt: skip
+    for shape in options.shapes or ["100x10000", "101x9901", "1000x1000", "8x125000"]:
+        shape = tuple(map(int, shape.split("x")))
+        compare(shape, options.rounds, dense=not options.shapes and shape[1] <= 10_000)
+    if not options.shapes:
+        floor(options.rounds)
+        scaling(options.rounds)
+
+
+if __name__ == "__main__":
+    main()

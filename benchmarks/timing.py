@@ -1,0 +1,44 @@
+"""Interleaved timing and Markdown tables, shared by the benchmarks."""
+
+import os
+import platform
+import time
+
+import jax
+import numpy as np
+
+
+def seconds(job):
+    began = time.perf_counter()
+    jax.block_until_ready(job())
+    return time.perf_counter() - began
+
+
+def interleaved(jobs, rounds):
+    """Times each job once a round. Returns the first (cold) times, and arrays of the warm ones."""
+    cold = {name: seconds(job) for name, job in jobs.items()}
+    warm = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds)]
+    return cold, {name: np.array([row[name] for row in warm]) for name in jobs}
+
+
+def ratio(slow, fast):
+    """The median of ratios within a round, which cancels slow spells of the machine."""
+    return float(np.median(slow / fast))
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names):
+    print()
+    print_row(*names)
+    print("|---" * len(names) + "|")
+
+
+def print_machine():
+    device = jax.devices()[0]
+    print(
+        f"{device.device_kind} ({platform.machine()}, {os.cpu_count()} cores), "
+        f"jax {jax.__version__}, Python {platform.python_version()}"
+    )

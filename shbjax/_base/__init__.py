@@ -1,0 +1,1 @@
+"""Layer 1: argument checks, tracing helpers, keys and random draws."""

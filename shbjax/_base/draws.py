@@ -1,0 +1,207 @@
+"""Random signs, masks, counts and normals over a list of leaves, from few random bits.
+
+Every leaf is viewed as a matrix whose rows follow its leading axis, so that a sharded leaf's draw
+shards with it. Leaves with equally many rows form a pool and share one call of the generator,
+which keeps a tree of many leaves quick to compile.
+
+A draw is returned packed, as a pytree that is called with the leaves to expand it. XLA fuses the
+expansion into whatever uses it, so signs and masks occupy one bit a coordinate.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+from jax.tree_util import Partial
+
+from shbjax._base.keys import Stream
+from shbjax._base.tracing import materialize
+from shbjax._base.trees import Shapes, shapes_of, total_size
+
+Draw = Callable[[Sequence[jax.Array]], list[jax.Array]]
+
+_WORD = 32
+_ONES = np.uint32(0xFFFFFFFF)
+
+
+class _Slot(NamedTuple):
+    pool: int
+    start: int
+    stop: int
+    columns: int
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    size = math.prod(shape)
+    for axis in reversed(range(1, len(shape))):
+        if size and (columns := math.prod(shape[axis:])) >= _WORD:
+            return size // columns, columns
+    rows = math.gcd(shape[0], 24) if size >= 1024 else 1
+    return rows, size // rows
+
+
+def _layout(shapes: Shapes, per_entry: int) -> tuple[list[tuple[int, int]], list[_Slot]]:
+    """The pools' shapes and each leaf's place, when one entry serves `per_entry` coordinates."""
+    widths: dict[int, int] = {}
+    slots = []
+    for shape in shapes:
+        rows, columns = _as_matrix(shape)
+        start = widths.setdefault(rows, 0)
+        widths[rows] += -(-columns // per_entry)
+        slots.append(_Slot(list(widths).index(rows), start, widths[rows], columns))
+    return list(widths.items()), slots
+
+
+def _unpool(pools: list[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    shapes = shapes_of(leaves)
+    slots = zip(_layout(shapes, 1)[1], shapes, strict=True)
+    return [pools[s.pool][:, s.start : s.stop].reshape(shape) for s, shape in slots]
+
+
+@jax.jit(static_argnums=(1, 2), inline=True)
+def _unpack_leaf(words: jax.Array, columns: int, shape: tuple[int, ...]) -> jax.Array:
+    # A shift by an iota vectorizes. A table of bit masks becomes a gather, ten times slower.
+    place = lax.broadcasted_iota(jnp.uint32, (*words.shape, _WORD), 2)
+    bits = ((words[:, :, None] >> place) & 1) != 0
+    return bits.reshape(len(words), words.shape[1] * _WORD)[:, :columns].reshape(shape)
+
+
+def _unpack(pools: list[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    shapes = shapes_of(leaves)
+    slots = zip(_layout(shapes, _WORD)[1], shapes, strict=True)
+    return [
+        _unpack_leaf(lax.slice_in_dim(pools[s.pool], s.start, s.stop, axis=1), s.columns, shape)
+        for s, shape in slots
+    ]
+
+
+def _expand_signs(pools: list[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    return [jnp.where(bit, np.float32(1), np.float32(-1)) for bit in _unpack(pools, leaves)]
+
+
+@jax.jit(static_argnums=1)
+def signs(source: Stream, shapes: Shapes) -> Draw:
+    """Independent values of +1 and -1, in float32."""
+
+    def words(pool: int, shape: tuple[int, int]) -> jax.Array:
+        key = source.generator(pool)
+        flat = materialize(lambda: jax.random.bits(key, (math.prod(shape),), jnp.uint32))
+        return flat.reshape(shape)
+
+    return Partial(_expand_signs, [words(*pool) for pool in enumerate(_layout(shapes, _WORD)[0])])
+
+
+def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> jax.Array:
+    """Words whose bits are each 1 with probability `rate`.
+
+    If a bit is 1 with probability p, then OR with a fair bit gives (1 + p)/2 and AND gives p/2.
+    Following the rate's binary digits from the last to the first builds it up, 32 coordinates at a
+    time. The digits beyond the last set the chance that a word starts as all ones, so the rate is
+    not rounded. That shared start correlates a word's bits, by under 0.002 for rates up to 0.99.
+    """
+    # One pass uses the generator's four words. Each factor 16 below 1 takes one more.
+    passes = 2 + sum((rate < 16.0**-k).astype(jnp.int32) for k in range(1, 7))
+    scaled = rate * (1 << (4 * passes - 1).astype(jnp.uint32)).astype(rate.dtype)
+    digits = jnp.floor(scaled).astype(jnp.uint32)
+    remainder = ((scaled - jnp.floor(scaled)) * 2.0**31).astype(jnp.uint32)
+
+    def refine(index: jax.Array, mask: jax.Array) -> jax.Array:
+        fair = jax.random.key_data(jax.random.split(source.generator(8 * pool + index), count))
+        for word in range(4):
+            place = (4 * index + word - 1).astype(jnp.uint32)
+            mask = jnp.where((digits >> place) & 1, mask | fair[:, word], mask & fair[:, word])
+            if word == 0:
+                start = jnp.where(fair[:, 0] >> 1 < remainder, _ONES, np.uint32(0))
+                mask = jnp.where(index == 0, start, mask)
+        return mask
+
+    mask = lax.fori_loop(jnp.int32(0), passes, refine, jnp.zeros(count, jnp.uint32))
+    return jnp.where(rate < 1, mask, _ONES)
+
+
+@jax.jit(static_argnums=1)
+def mask(source: Stream, shapes: Shapes, rate: Any) -> Draw:
+    """Booleans, each true with probability `rate`. A NaN rate selects everything."""
+    rate = jnp.asarray(rate, jnp.float32)
+    pools = [
+        _bernoulli_words(source, pool, math.prod(shape), rate).reshape(shape)
+        for pool, shape in enumerate(_layout(shapes, _WORD)[0])
+    ]
+    return Partial(_unpack, pools)
+
+
+@jax.jit(static_argnums=(1, 2))
+def counts(source: Stream, shapes: Shapes, count: int) -> Draw:
+    """How often each coordinate comes up in `count` uniform draws with replacement."""
+    chosen = integers(source, (count,), total_size(shapes))
+    pools = []
+    for rows, width in _layout(shapes, 1)[0]:
+        pool = jnp.zeros((rows, width), jnp.int32)
+        if width:
+            row = jnp.where(chosen < 0, rows, chosen // width)
+            pool = pool.at[row, chosen % width].add(1, mode="drop")
+        pools.append(pool)
+        chosen -= rows * width
+    return Partial(_unpool, pools)
+
+
+@jax.jit(static_argnums=(1, 2))
+def integers(source: Stream, shape: tuple[int, ...], stop: int) -> jax.Array:
+    """Uniform integers in [0, stop), by rejection: a bare remainder would favour small ones."""
+    if stop >= 2**31:
+        raise ValueError(
+            f"Cannot choose among {stop} coordinates; the limit is 2**31 - 1. "
+            "Use Bernoulli or RandomLeaves blocks."
+        )
+    stop = max(stop, 1)
+    last = np.uint32(2**32 // stop * stop - 1)
+
+    def retry(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        attempt, words = carry
+        fresh = jax.random.bits(source.generator(attempt), shape, jnp.uint32)
+        return attempt + 1, jnp.where((attempt == 0) | (words > last), fresh, words)
+
+    start = jnp.int32(0), jnp.zeros(shape, jnp.uint32)
+    words = lax.while_loop(lambda c: (c[0] == 0) | jnp.any(c[1] > last), retry, start)[1]
+    return (words % np.uint32(stop)).astype(jnp.int32)
+
+
+def _word_pairs(source: Stream, pool: int, rows: int, width: int) -> list[jax.Array]:
+    """Both output words of Threefry-2x32, where `jax.random.bits` would keep only their XOR."""
+    if rows * width > 2**32:
+        raise ValueError(
+            "Cannot draw more than 2**32 Gaussians at once. Use Rademacher directions, or split "
+            "the parameters with optax.partition."
+        )
+    words = jax.random.key_data(source.generator(pool))
+    index = lax.iota(jnp.uint32, rows * width)
+    first = words[0] + words[3] * np.uint32(0x85EBCA6B)
+    pair = threefry2x32_p.bind(first, words[1], index, jnp.full_like(index, words[2]))
+    return [half.reshape(rows, width) for half in pair]
+
+
+@jax.jit(static_argnums=1)
+def random_words(source: Stream, shapes: Shapes) -> Draw:
+    """Thirty-two random bits for each coordinate."""
+    pools = [
+        jnp.concatenate(_word_pairs(source, pool, rows, -(-width // 2)), axis=1)[:, :width]
+        for pool, (rows, width) in enumerate(_layout(shapes, 1)[0])
+    ]
+    return Partial(_unpool, pools)
+
+
+def _to_normal(words: jax.Array) -> jax.Array:
+    centred = lax.bitcast_convert_type(words, jnp.int32) >> 7 | 1  # odd, and within +-2**24
+    return np.float32(math.sqrt(2)) * lax.erf_inv(centred.astype(jnp.float32) * 2.0**-24)
+
+
+@jax.jit(static_argnums=1)
+def normals(source: Stream, shapes: Shapes) -> Draw:
+    """Independent standard normals in float32, by the inverse distribution function."""
+    (pools,) = random_words(source, shapes).args
+    return Partial(_unpool, [_to_normal(words) for words in pools])

@@ -1,0 +1,101 @@
+"""Keys, and the independent streams that the components take from them."""
+
+import enum
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+KeyLike = jax.Array | np.ndarray | int
+
+
+class Tag(enum.IntEnum):
+    """Who draws. Streams with different tags are independent, so one key can serve all."""
+
+    DIRECTION = 1
+    PROBED_BLOCK = 2
+    MASK = 3
+    GRADIENT_NOISE = 4
+    BATCH = 5
+    OBJECTIVE_NOISE = 6
+    ROUNDING = 7
+    DEVICE = 8
+    START = 9
+
+
+MAX_INDEX = 2**27
+
+
+def key_data(key: Any) -> jax.Array:
+    """A typed key, a legacy key or an int seed as two raw words, which any serialiser stores."""
+    if key is None:
+        raise TypeError("A key is required: pass key=jax.random.key(seed), or an int seed.")
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
+        if not -(2**63) <= int(key) < 2**64:
+            raise ValueError(f"An int key must fit in 64 bits, but is {key}. Use a smaller seed.")
+        high, low = divmod(int(key) % 2**64, 2**32)
+        return jnp.asarray(np.array([high if int(key) >= 0 else 0, low], np.uint32))
+    if isinstance(key, jax.Array | np.ndarray):
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            if key.shape == ():
+                data = jax.random.key_data(key)
+                return data if data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+        elif key.shape == (2,) and key.dtype == np.uint32:
+            return jnp.asarray(key)
+        elif key.shape == () and jnp.issubdtype(key.dtype, jnp.integer):
+            return jax.random.key_data(jax.random.key(key, impl="threefry2x32"))
+    found = f"{key.dtype}{list(key.shape)}" if hasattr(key, "dtype") else repr(key)
+    raise TypeError(
+        f"key must be one JAX key or an int seed, not {found}. "
+        "For several keys, use jax.vmap or shbjax.sweep."
+    )
+
+
+class Stream(NamedTuple):
+    """The address of a draw: a key's raw data, a step, who draws, and an index such as a probe's.
+
+    The four fill the four key words of Threefry-4x32, so no hashing is needed to derive a key.
+    """
+
+    data: jax.Array
+    step: Any
+    tag: Any
+    number: Any = 0
+
+    def generator(self, part: Any = 0) -> jax.Array:
+        """The key of one part of this draw."""
+        step, tag, number, part = (
+            jnp.asarray(word).astype(jnp.uint32)
+            for word in (self.step, self.tag, self.number, part)
+        )
+        first = self.data[0] + part * np.uint32(0x9E3779B9)
+        words = jnp.stack([first, self.data[1], step, tag * np.uint32(MAX_INDEX) + number])
+        return jax.random.wrap_key_data(words, impl="threefry4x32")
+
+
+def stream(data: jax.Array, tag: Tag, step: Any, number: Any = 0) -> Stream:
+    return Stream(data, step, int(tag), number)
+
+
+@jax.jit
+def user_key(source: Stream) -> jax.Array:
+    """An ordinary typed key, for users' code to draw from."""
+    words = jax.random.bits(source.generator(), (2,), jnp.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def per_device(data: jax.Array, axis_name: str | None) -> jax.Array:
+    """Key data that differs along a named axis."""
+    if axis_name is None:
+        return data
+    return jax.random.key_data(user_key(stream(data, Tag.DEVICE, lax.axis_index(axis_name))))
+
+
+def first_device(data: jax.Array, axis_name: str | None) -> jax.Array:
+    """The first device's key data, on every device of a named axis."""
+    if axis_name is None:
+        return data
+    return lax.psum(jnp.where(lax.axis_index(axis_name) == 0, data, np.uint32(0)), axis_name)

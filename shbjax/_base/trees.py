@@ -1,0 +1,68 @@
+"""Small helpers on pytrees and their dtypes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def shapes_of(leaves: Sequence[Any]) -> Shapes:
+    return tuple(jnp.shape(leaf) for leaf in leaves)
+
+
+def total_size(shapes: Shapes) -> int:
+    return sum(math.prod(shape) for shape in shapes)
+
+
+def is_narrow(array: Any) -> bool:
+    """Whether this is a float of fewer than 32 bits."""
+    return jnp.result_type(array).itemsize < 4
+
+
+def wide_dtype(*arrays: Any) -> np.dtype:
+    """The real dtype to compute in: float64 if one of the arrays has it, else float32."""
+    double = any(jnp.result_type(array) in (np.float64, np.complex128) for array in arrays)
+    return np.dtype(np.float64 if double else np.float32)
+
+
+def widen(array: Any) -> jax.Array:
+    """16-bit floats as float32, and anything else as it is."""
+    return jnp.asarray(array, jnp.float32 if is_narrow(array) else None)
+
+
+def inner(left: PyTree, right: PyTree, axis_name: str | None = None) -> jax.Array:
+    """The inner product of two trees in at least float32, summed over a named axis if given."""
+    pairs = zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True)
+    dtype = wide_dtype(*jax.tree.leaves((left, right)))
+    sums = [jnp.sum(jnp.asarray(a, dtype) * jnp.asarray(b, dtype)) for a, b in pairs]
+    total = jnp.sum(jnp.stack(sums)) if sums else jnp.zeros((), dtype)
+    return total if axis_name is None else jax.lax.psum(total, axis_name)
+
+
+def flat_indices(shapes: Shapes) -> list[jax.Array]:
+    """For each leaf, its coordinates' positions in the tree read as one vector."""
+    size = total_size(shapes)
+    if size >= 2**31:
+        raise ValueError(
+            f"Coordinates are numbered in 32 bits, but the parameters have {size} of them. "
+            "Use SPSA with Bernoulli or RandomLeaves blocks, which number none."
+        )
+    indices, start = [], 0
+    for shape in shapes:
+        index = jnp.full(shape, start, jnp.int32)
+        for axis in range(len(shape)):
+            stride = math.prod(shape[axis + 1 :])
+            index += stride * jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+        indices.append(index)
+        start += math.prod(shape)
+    return indices
+
+
+def select(flag: Any, on_true: PyTree, on_false: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), on_true, on_false)

@@ -1,0 +1,1 @@
+"""Layer 4: the loops that drive an optimizer, and what they store."""

@@ -1,0 +1,168 @@
+"""An eager `run`: the compiled loop in short chunks, between which the host reports and saves."""
+
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shbjax._base.trees import PyTree
+from shbjax._drivers import host, loop, program
+from shbjax._drivers.cache import RecentlyUsed
+from shbjax._drivers.checkpoint import Checkpoint, CheckpointError, PathLike
+from shbjax._drivers.result import Result, Status
+from shbjax._drivers.step import Plan
+
+_CHUNK_SECONDS = 0.25
+_MAX_ROWS, _MAX_ROW_BYTES = 4096, 2**22
+
+
+class _Compiled:
+    """One program that takes any number of steps, up to what its rows of history can hold."""
+
+    def __init__(self, plan: Plan, state: Result, args: tuple[Any, ...], shardings: Any) -> None:
+        self.step = loop.stepper(plan, lanes=False)
+        self.row = jax.eval_shape(self.step, state, args, state.step)[1]
+        row_bytes = sum(map(program.size_in_bytes, jax.tree.leaves(self.row)))
+        num_rows = int(np.clip(_MAX_ROW_BYTES // row_bytes, 1, _MAX_ROWS))
+        self.longest = min(num_rows * plan.record_every, 2**31 - 1)
+        self.pace = 1  # steps in a chunk, learned from the clock
+        self.advance = jax.jit(
+            lambda state, args, count: loop.advance(plan, self.step, state, args, count, num_rows),
+            donate_argnums=0,
+            out_shardings=(shardings, None),
+        )
+
+
+_PROGRAMS: RecentlyUsed[_Compiled] = RecentlyUsed()
+
+
+def _shardings(state: Result, args: tuple[Any, ...]) -> Any:
+    """Where each leaf stays for the whole run, or None if the user placed nothing."""
+
+    def placed(leaf: Any) -> bool:
+        return getattr(leaf, "committed", False)
+
+    given = [leaf.sharding for leaf in jax.tree.leaves((state, args)) if placed(leaf)]
+    if not given:
+        return None
+    widest = max(given, key=lambda sharding: sharding.num_devices)
+    rest = NamedSharding(widest.mesh, PartitionSpec()) if hasattr(widest, "mesh") else widest
+    return jax.tree.map(
+        lambda x: x.sharding if placed(x) and x.sharding.device_set == rest.device_set else rest,
+        state,
+    )
+
+
+def _own(state: Result, shardings: Any, donate: bool) -> Result:
+    """The state in place, in distinct buffers that the loop may overwrite."""
+    if shardings is not None:
+        state = jax.tree.map(_put, state, shardings)
+    if not donate:
+        return _copy(state)
+    return _copy(state._replace(params=None))._replace(params=state.params)
+
+
+def _put(leaf: Any, sharding: Any) -> jax.Array:
+    if host.spans_hosts(leaf) or sharding.is_fully_addressable:
+        return jax.device_put(leaf, sharding)
+    data = host.to_numpy(leaf)
+    whole = jax.make_array_from_callback(data.shape, sharding, lambda index: data[index])
+    return host.from_numpy(whole, leaf)  # type: ignore[arg-type]
+
+
+def _copy(tree: PyTree) -> PyTree:
+    if host.spans_hosts(tree):
+        return jax.tree.map(lambda leaf: leaf.copy(), tree)
+    return jax.device_put(tree, may_alias=False)
+
+
+def run_in_chunks(
+    plan: Plan,
+    state: Result,
+    args: tuple[Any, ...],
+    num_steps: int,
+    *,
+    donate: bool,
+    progress: bool | None,
+    path: PathLike | None,
+    checkpoint_every: float,
+) -> Result:
+    """Runs from `state`, or from the checkpoint at `path`. The history holds only new rows."""
+    shardings = _shardings(state, args)
+    state = _own(state, shardings, donate)
+    shared = host.spans_hosts(state)
+    leaves, structure = jax.tree.flatten((state, args))
+    signature = (plan, structure, *map(jax.typeof, leaves), *jax.tree.leaves(shardings))
+    compiled = _PROGRAMS.get(signature, lambda: _Compiled(plan, state, args, shardings))
+    del leaves
+
+    start, every = int(state.step), plan.record_every
+    end = start + num_steps
+    parts = [jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), compiled.row)]
+
+    def history() -> dict[str, Any]:
+        parts[:] = [jax.tree.map(lambda *columns: np.concatenate(columns), *parts)]
+        return parts[0]
+
+    def save() -> None:
+        if checkpoint is not None:
+            stored = jax.tree.leaves((state, history()))
+            checkpoint.save([host.to_numpy(leaf) for leaf in stored], shared=shared)
+
+    checkpoint = None
+    if path is not None:
+        checkpoint = _open(path, checkpoint_every, plan, compiled, state, args)
+        if (stored := checkpoint.load()) is None:
+            save()  # so that a path that cannot be written fails before any work is done
+        else:
+            loaded, parts[0] = jax.tree.structure((state, parts[0])).unflatten(stored)
+            state = _own(jax.tree.map(host.from_numpy, loaded, state), shardings, donate=False)
+            if int(state.step) > end:
+                raise CheckpointError(
+                    f"{path} is already at step {int(state.step)}, past the {end} asked for. "
+                    "Raise num_steps, or choose another path."
+                )
+
+    now, status, halt = int(state.step), int(state.status), 0
+    bar = host.Progress(num_steps, "step", progress, now - start)
+    with bar, host.deferred_interrupt() as pressed:
+        while now < end and status in (Status.HEALTHY, Status.PROBES_EQUAL) and not halt:
+            count, began = min(compiled.pace, compiled.longest, end - now), time.perf_counter()
+            state, rows = compiled.advance(state, args, np.int32(count))
+            reached, status = int(state.step), int(state.status)
+            seconds = time.perf_counter() - began
+            failed = status in (Status.NON_FINITE, Status.RADIUS_LOST)
+            filled = loop.first_row(reached + failed, every) - loop.first_row(now, every)
+            parts.append(jax.tree.map(lambda x, n=filled: host.to_numpy(x)[:n].copy(), rows))
+            pace = np.clip((reached - now) * _CHUNK_SECONDS / seconds, 1, 2**30)
+            due = checkpoint is not None and checkpoint.timer.due()
+            compiled.pace, due_anywhere, halt = host.largest_among_hosts(
+                [int(pace), due, pressed.is_set()], shared
+            )
+            now = reached
+            bar.reach(now - start)
+            if due_anywhere:
+                save()
+        save()
+
+    def padded(column: np.ndarray) -> np.ndarray:
+        missing = loop.first_row(end, every) - loop.first_row(start, every) - len(column)
+        filler = np.full((missing, *column.shape[1:]), loop.blank(column.dtype))
+        return np.concatenate([column, filler])
+
+    failed = status in (Status.NON_FINITE, Status.RADIUS_LOST)
+    result = state._replace(history=jax.tree.map(padded, history()) if failed else history())
+    if halt or (pressed.is_set() and not shared):
+        raise host.Interrupted(f"Stopped at step {now}; `result` continues from there.", result)
+    return result
+
+
+def _open(
+    path: PathLike, every: float, plan: Plan, compiled: _Compiled, state: Result, args: Any
+) -> Checkpoint:
+    names = f"{sorted(compiled.row)} every {plan.record_every}"
+    inputs = program.fingerprint([names, *jax.tree.leaves((state, args))])
+    traced = jax.make_jaxpr(compiled.step)(state, args, state.step)
+    return Checkpoint(path, "run", every, inputs, program.fingerprint(program.contents(traced)))

@@ -1,0 +1,203 @@
+"""`run`: one compiled loop for any optax optimizer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from shbjax._base import keys
+from shbjax._base.checks import check_count, check_floats
+from shbjax._base.keys import KeyLike
+from shbjax._base.tracing import concrete, is_traced
+from shbjax._base.trees import PyTree
+from shbjax._drivers import loop
+from shbjax._drivers.checkpoint import PathLike
+from shbjax._drivers.chunks import run_in_chunks
+from shbjax._drivers.host import Interrupted, is_key
+from shbjax._drivers.result import Result, Status
+from shbjax._drivers.step import MAX_COUNT, Plan, Reader
+from shbjax._estimators import resolution
+from shbjax._estimators.value_and_grad import Estimator, Oracle
+
+Record = str | Sequence[str] | Mapping[str, Reader | None]
+
+
+def run(
+    fun: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    *,
+    num_steps: int,
+    key: KeyLike | None = None,
+    estimator: Estimator | None = None,
+    sample: Callable[[jax.Array], Any] | None = None,
+    record_every: int = 1,
+    record: Record = (),
+    args: tuple[Any, ...] = (),
+    stop: Reader | None = None,
+    noise_key: str | None = None,
+    data_axis: str | None = None,
+    block_axis: str | None = None,
+    progress: bool | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: float = 60.0,
+    donate: bool = False,
+) -> Result:
+    """Minimizes `fun` in one compiled loop. It also works under `jit`, `vmap` and `pmap`.
+
+    A run that goes non-finite, or whose radius the dtype cannot resolve, keeps its last good
+    parameters and says so in `diverged_at` and `message`. A second call with the same `fun`,
+    `optimizer` and settings compiles nothing, whatever its `num_steps`. Ctrl-C raises
+    `Interrupted`, which holds the result so far.
+
+    Args:
+        fun: The objective `fun(params, *args)`, or with `sample`, `fun(params, batch, *args)`.
+            As with `jax.jit`, what it closes over is read once: pass changing data in `args`.
+        optimizer: Any optax optimizer. It receives `value`, `grad` and `value_fn` as extra
+            arguments, so line searches and `estimate_gradient` work.
+        params: The start, or a `Result` to continue for `num_steps` more steps.
+        num_steps: How many steps to take.
+        key: A JAX key or an int, for directions, batches and noise. A `Result` brings its own.
+        estimator: `SPSA` or `FiniteDifference`. None means autodiff.
+        sample: `sample(key) -> batch`, called once a step. All probes see the same batch.
+        record_every: The history has a row for each step that is a multiple of this.
+        record: What else to record. Names may be `"value"` (the unperturbed objective, at one
+            more evaluation a row if the estimator does not give it), `"params"`, `"grad_norm"`
+            and fields of the optimizer's state. A dict maps new names to functions of
+            `(params, opt_state)`, and the names above to None.
+        args: Arrays passed on to `fun`. Unlike closed-over data they are not compiled in.
+        stop: `stop(params, opt_state) -> bool`, asked after each step. True ends the run; under
+            `vmap` the loop ends when every lane has.
+        noise_key: As in `value_and_grad`.
+        data_axis: As in `value_and_grad`. Each device also draws its own batches.
+        block_axis: As in `value_and_grad`. It is passed on to shbjax's transformations.
+        progress: Show a progress bar. By default, one appears after a second in a terminal or
+            a notebook.
+        checkpoint: A file to save to, and to continue from if it exists. `num_steps` counts
+            from `params`, so repeating a killed call finishes it, and a larger number extends it.
+        checkpoint_every: Seconds between saves.
+        donate: Let the loop overwrite `params`, which saves one copy of them.
+
+    >>> result = shbjax.run(
+    ...     lambda x: jnp.sum((x - 1) ** 2), shbjax.heavy_ball(0.01, 0.5), jnp.zeros(5),
+    ...     num_steps=500, key=0, estimator=shbjax.SPSA(0.01),
+    ... )
+    >>> bool(jnp.allclose(result.params, 1, atol=1e-3)), int(result.num_evaluations)
+    (True, 1000)
+    """
+    check_count("num_steps", num_steps, least=0)
+    check_count("record_every", record_every)
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be an optax transformation, not a {type(optimizer).__name__}. "
+            "Call its factory, as in shbjax.heavy_ball(0.01)."
+        )
+    if not isinstance(args, tuple):
+        raise TypeError("args must be a tuple. For one argument, write args=(data,).")
+    oracle = Oracle(fun, estimator, False, noise_key, data_axis, block_axis)
+    plan = Plan(oracle, optimizer, sample, _readers(record), min(record_every, MAX_COUNT), stop)
+    earlier = params.history if isinstance(params, Result) else None
+    state = _start(plan, params, key)
+    start = 0 if earlier is None else concrete(params.step)
+    known = start is not None
+    if num_steps + int(start or 0) > MAX_COUNT:
+        raise ValueError(f"A run is limited to {MAX_COUNT} steps. Start anew from its params.")
+    first = loop.first_row(int(start or 0) if known else state.step, plan.record_every)
+
+    def finish(result: Result) -> Result:
+        xp: Any = jnp if is_traced() else np
+        rows = len(jax.tree.leaves(result.history)[0])
+        steps = (first + xp.arange(rows, dtype=np.int32)) * plan.record_every
+        history = {"step": steps, **result.history}
+        if earlier is None:
+            return result._replace(history=history)
+        if earlier.keys() != history.keys():
+            raise ValueError(
+                f"The result recorded {sorted(earlier)}, but this call records {sorted(history)}. "
+                "Record the same, or drop the old rows with result._replace(history={})."
+            )
+        return result._replace(history=jax.tree.map(lambda *x: xp.concatenate(x), earlier, history))
+
+    if not earlier:
+        earlier = None
+    if is_traced():
+        if checkpoint is not None:
+            raise ValueError(
+                "run cannot write a checkpoint under jit, vmap or pmap. "
+                "Call it directly, or pass checkpoint= to sweep."
+            )
+        offset = int(start or 0) % plan.record_every
+        num_rows = loop.first_row(offset + num_steps, plan.record_every) - (offset > 0)
+        step = loop.stepper(plan, lanes=True)
+        state, rows = loop.advance(plan, step, state, args, num_steps, num_rows)
+        return finish(state._replace(history=rows))
+    try:
+        result = run_in_chunks(
+            plan,
+            state,
+            jax.tree.map(jnp.asarray, args),
+            num_steps,
+            donate=donate,
+            progress=progress,
+            path=checkpoint,
+            checkpoint_every=checkpoint_every,
+        )
+    except Interrupted as interrupt:
+        interrupt.result = finish(interrupt.result)
+        raise
+    return finish(result)
+
+
+def _readers(record: Record) -> tuple[tuple[str, Reader | None], ...]:
+    if not isinstance(record, Mapping):
+        record = dict.fromkeys([record] if isinstance(record, str) else record)
+    for name, reader in record.items():
+        if not isinstance(name, str) or not (reader is None or callable(reader)):
+            raise TypeError(
+                "record takes names, or a dict from names to functions of (params, opt_state)."
+            )
+        if name == "step" or (reader and name in ("value", "probe_mean")):
+            raise ValueError(f"run itself records {name!r}. Choose another name.")
+    return tuple(record.items())
+
+
+def _firm(leaf: Any) -> jax.Array:
+    """An array with no weak type, which would change in the first step."""
+    if isinstance(leaf, jax.Array) and (is_key(leaf) or not jax.typeof(leaf).weak_type):
+        return leaf
+    return jnp.asarray(leaf, jnp.result_type(leaf))
+
+
+def _start(plan: Plan, params: PyTree, key: KeyLike | None) -> Result:
+    """The state before the first step, with an empty history."""
+    if isinstance(params, Result):
+        state = jax.tree.map(_firm, params._replace(history={}))
+        if state.step.ndim:
+            raise ValueError("This Result holds a batch of runs. Continue it under jax.vmap.")
+        expected = jax.tree.structure(jax.eval_shape(plan.optimizer.init, state.params))
+        if jax.tree.structure(state.opt_state) != expected:
+            raise ValueError(
+                "The result's opt_state does not fit this optimizer. "
+                "To change optimizers, start from result.params."
+            )
+        state = state._replace(key=state.key if key is None else keys.key_data(key))
+        stopped = state.status == Status.STOPPED
+        return state._replace(status=jnp.where(stopped, np.int32(Status.HEALTHY), state.status))
+
+    data = keys.key_data(key)
+    check_floats(params, "run")
+    params = jax.tree.map(_firm, params)
+    opt_state = jax.tree.map(_firm, plan.optimizer.init(params))
+    radius = plan.radius(opt_state, np.int32(0))
+    zero, healthy = np.int32(0), np.int32(Status.HEALTHY)
+    if is_traced():
+        status = plan.verdict(params, radius)
+    elif (excess := float(resolution.excess(params, radius))) == 0:
+        status = healthy  # type: ignore[assignment]
+    else:
+        resolution.check_radius(params, radius)
+        raise ValueError(f"The starting params are not all finite ({excess}). Check their source.")
+    return jax.tree.map(_firm, Result(params, {}, zero, zero - 1, opt_state, zero, data, status, zero))

@@ -1,0 +1,1 @@
+"""Layer 2: block choices, stencils and gradient estimators."""

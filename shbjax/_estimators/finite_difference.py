@@ -1,0 +1,96 @@
+"""Differences along one coordinate at a time (Kiefer, Wolfowitz and Blum)."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from shbjax._base.draws import Draw
+from shbjax._base.keys import Stream
+from shbjax._base.tracing import while_loop
+from shbjax._base.trees import flat_indices, select, shapes_of, total_size, widen
+from shbjax._estimators.blocks import weighted
+from shbjax._estimators.probing import Estimate, Leaves, Prober, Probing, Slope
+
+
+class _Progress(NamedTuple):
+    coordinate: jax.Array  # the next to probe, or d when none is left
+    lines: jax.Array
+    grad: Leaves
+    total: jax.Array
+    aux: Any
+    evidence: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class FiniteDifference(Probing):
+    """Estimates each partial derivative on its own, so the cost follows the block's size.
+
+    A step costs `order` evaluations for each distinct coordinate in the block, and one more with
+    a forward stencil. If a Bernoulli block comes up empty, the point itself is evaluated once.
+    `radius`, `stencil`, `order`, `blocks` and `precision` are as in `SPSA`.
+
+    >>> estimate = shbjax.value_and_grad(lambda x: jnp.sum(x**2), shbjax.FiniteDifference(0.5))
+    >>> estimate(jnp.array([1.0, 2.0]), key=0)[1].tolist()
+    [2.0, 4.0]
+    """
+
+    def estimate(self, prober: Prober, source: Stream, block: Draw | None) -> Estimate:
+        leaves = prober.leaves
+        size = total_size(shapes_of(leaves))
+        first = _next_coordinate(leaves, block, jnp.int32(-1))
+        empty = first >= size
+
+        def point_itself() -> tuple[jax.Array, Any]:
+            return prober.evaluate(leaves, 0)
+
+        value, aux = jax.tree.map(jnp.zeros_like, jax.eval_shape(point_itself))
+        # A loop of zero or one passes, which unlike `cond` does no work under `vmap` when unused.
+        lone = empty & (prober.centre is None)
+        _, (value, aux) = while_loop(
+            lambda carry: carry[0], lambda _: (jnp.bool(False), point_itself()), (lone, (value, aux))
+        )
+
+        def advance(done: _Progress) -> _Progress:
+            line = prober.along(Partial(_unit, done.coordinate), None, done.lines)
+            return _record(done, line, leaves, block)
+
+        zeros = [jnp.zeros_like(leaf) for leaf in leaves]
+        total = widen(value)
+        start = _Progress(first, jnp.int32(0), zeros, total, aux, -(~empty).astype(jnp.int32))
+        end = while_loop(lambda done: done.coordinate < size, advance, start)
+        mean = end.total / jnp.maximum(end.lines, 1).astype(total.dtype)
+        evaluations = end.lines * len(prober.stencil.offsets) + lone.astype(jnp.int32)
+        return Estimate(mean, end.aux, weighted(end.grad, block), evaluations, end.evidence)
+
+
+def _unit(coordinate: jax.Array, leaves: Sequence[jax.Array]) -> Leaves:
+    return [(index == coordinate).astype(jnp.float32) for index in flat_indices(shapes_of(leaves))]
+
+
+@jax.jit
+def _next_coordinate(leaves: Leaves, block: Draw | None, after: jax.Array) -> jax.Array:
+    if block is None:
+        return after + 1
+    shapes = shapes_of(leaves)
+    found = jnp.int32(total_size(shapes))
+    for index, weight in zip(flat_indices(shapes), block(leaves), strict=True):
+        later = (weight != 0) & (index > after)
+        found = jnp.minimum(found, jnp.min(index, where=later, initial=total_size(shapes)))
+    return found
+
+
+@jax.jit
+def _record(done: _Progress, line: Slope, leaves: Leaves, block: Draw | None) -> _Progress:
+    units = zip(_unit(done.coordinate, leaves), done.grad, strict=True)
+    return _Progress(
+        _next_coordinate(leaves, block, done.coordinate),
+        done.lines + 1,
+        [jnp.where(unit != 0, line.slope.astype(g.dtype), g) for unit, g in units],
+        done.total + line.mean,
+        select(done.lines == 0, line.aux, done.aux),
+        jnp.maximum(done.evidence, line.evidence),
+    )

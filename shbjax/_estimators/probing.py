@@ -1,0 +1,119 @@
+"""What the estimators share: their common settings, and measuring a slope along a line."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shbjax._base.checks import RADIUS, ScalarOrSchedule
+from shbjax._base.draws import Draw
+from shbjax._base.tracing import stacked_map
+from shbjax._base.trees import shapes_of, total_size, widen
+from shbjax._estimators import resolution
+from shbjax._estimators.blocks import Blocks, check_blocks
+from shbjax._estimators.stencils import Stencil, make_stencil
+
+Leaves = list[jax.Array]
+#: Maps the leaves and the evaluation's number within the step to `(value, aux)`.
+Evaluate = Callable[[Leaves, Any], tuple[jax.Array, Any]]
+
+#: Up to this many coordinates, a stencil's points are unrolled; a loop would cost more than they
+#: do. Above it, the loop holds one perturbed copy at a time and compiles the objective once.
+_UNROLL_SIZE = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Probing:
+    """The settings that every estimator has."""
+
+    radius: ScalarOrSchedule
+    _: dataclasses.KW_ONLY
+    stencil: str = "central"
+    order: int | None = None
+    blocks: Blocks | None = None
+    precision: str | None = "highest"
+
+    def __post_init__(self) -> None:
+        RADIUS.check(self.radius)
+        make_stencil(self.stencil, self.order)
+        if self.blocks is not None:
+            check_blocks(self.blocks)
+        if self.precision is not None:
+            with jax.default_matmul_precision(self.precision):  # raises for an unknown name
+                pass
+
+
+class Estimate(NamedTuple):
+    value: jax.Array
+    aux: Any
+    grad: Any
+    evaluations: Any
+    evidence: Any  # see resolution.evidence
+
+
+class Slope(NamedTuple):
+    slope: jax.Array
+    mean: jax.Array
+    aux: Any
+    evidence: jax.Array
+
+
+@jax.jit
+def shifted(leaves: Leaves, direction: Draw, block: Draw | None, distance: Any) -> Leaves:
+    """A new point along the direction. The leaves are never perturbed and restored in place."""
+    # Tied to the distance, the packed draws cannot be expanded outside the loop over points.
+    direction, block, distance = jax.lax.optimization_barrier((direction, block, distance))
+    moves = direction(leaves)
+    if block is not None:
+        moves = [jnp.where(w != 0, move, 0) for move, w in zip(moves, block(leaves), strict=True)]
+    points = []
+    for leaf, move in zip(leaves, moves, strict=True):
+        wide = widen(leaf)
+        step = jnp.asarray(distance, wide.dtype) * move.astype(wide.dtype)
+        points.append((wide + step).astype(leaf.dtype))
+    return points
+
+
+@jax.jit(static_argnums=0)
+def _distance(stencil: Stencil, index: Any, radius: Any) -> jax.Array:
+    return jnp.asarray(stencil.offsets, float)[index] * radius
+
+
+@jax.jit(static_argnums=0)
+def slope_from(stencil: Stencil, values: jax.Array, aux: Any, centre: Any, radius: Any) -> Slope:
+    wide = widen(values)
+    # Differences of nearby values are exact, so take them before weighting.
+    differences = wide - (wide[0] if centre is None else widen(centre))
+    rise = jnp.sum(differences * np.asarray(stencil.weights, wide.dtype))
+    return Slope(
+        rise / jnp.asarray(radius, wide.dtype),
+        jnp.mean(wide),
+        jax.tree.map(lambda rows: rows[0], aux),
+        resolution.evidence(rise, values, radius),
+    )
+
+
+class Prober(NamedTuple):
+    """Measures slopes at one point."""
+
+    evaluate: Evaluate
+    leaves: Leaves
+    stencil: Stencil
+    radius: Any
+    centre: jax.Array | None  # the value at the point, if the stencil uses it
+
+    def along(self, direction: Draw, block: Draw | None, line: Any) -> Slope:
+        """The slope along the step's direction number `line`."""
+        count = len(self.stencil.offsets)
+
+        def point(index: Any) -> tuple[jax.Array, Any]:
+            distance = _distance(self.stencil, index, self.radius)
+            moved = shifted(self.leaves, direction, block, distance)
+            return self.evaluate(moved, 1 + line * count + index)
+
+        small = total_size(shapes_of(self.leaves)) <= _UNROLL_SIZE
+        values, aux = stacked_map(point, count, unroll=small and count <= 2)
+        return slope_from(self.stencil, values, aux, self.centre, self.radius)

@@ -1,0 +1,113 @@
+"""Simultaneous perturbation stochastic approximation."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shbjax._base import draws
+from shbjax._base.checks import check_choice, check_count
+from shbjax._base.draws import Draw
+from shbjax._base.keys import Stream
+from shbjax._base.tracing import stacked_map
+from shbjax._base.trees import shapes_of, widen
+from shbjax._estimators.blocks import weighted
+from shbjax._estimators.probing import Estimate, Leaves, Prober, Probing, Slope
+
+_DIRECTIONS = {"rademacher": draws.signs, "gaussian": draws.normals}
+_MAX_PROBES = 2**20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SPSA(Probing):
+    """Estimates the gradient from slopes along random directions, at a cost free of the dimension.
+
+    With the default stencil, `h = (f(x + c*u) - f(x - c*u)) / (2*c) * u`.
+
+    Args:
+        radius: The distance c, a positive number or a schedule.
+        num_probes: How many directions to average. A step costs `num_probes * order` evaluations,
+            and one more with a forward stencil.
+        directions: `"rademacher"` (signs, held as one bit a coordinate) or `"gaussian"`.
+        stencil: `"central"` or `"forward"`.
+        order: The bias is O(c**order). Even for central stencils (default 2), and any positive
+            int for forward ones (default 1).
+        blocks: Perturb and update only a random block, shared by the step's probes.
+        parallel: Evaluate the directions together under `vmap`, which needs `num_probes` times
+            the memory. By default they are taken one after another.
+        precision: The matmul precision of the probes. None keeps JAX's setting, under which a GPU
+            rounds float32 inputs to about 1e-3.
+
+    >>> estimate = shbjax.value_and_grad(lambda x: 3.0 * x, shbjax.SPSA(0.5))
+    >>> float(estimate(1.0, key=0)[1])
+    3.0
+    """
+
+    num_probes: int = 1
+    directions: str = "rademacher"
+    parallel: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("num_probes", self.num_probes)
+        if self.num_probes > _MAX_PROBES:
+            raise ValueError(f"num_probes is limited to {_MAX_PROBES}. Take more steps instead.")
+        check_choice("directions", self.directions, _DIRECTIONS)
+
+    def estimate(self, prober: Prober, source: Stream, block: Draw | None) -> Estimate:
+        leaves, count = prober.leaves, self.num_probes
+
+        def direction(probe: Any) -> Draw:
+            return _DIRECTIONS[self.directions](source._replace(number=probe), shapes_of(leaves))
+
+        evaluations = count * len(prober.stencil.offsets)
+        if count == 1:
+            only = direction(0)
+            line = prober.along(only, block, 0)
+            grad = weighted(_cast(_scaled(only, line.slope, leaves), leaves), block)
+            return Estimate(line.mean, line.aux, grad, evaluations, line.evidence)
+
+        def probe(number: Any) -> Slope:
+            return prober.along(direction(number), block, number)
+
+        if self.parallel:
+            lines = jax.vmap(probe)(np.arange(count, dtype=np.int32))
+        else:
+            lines = stacked_map(probe, count)
+        mean = _mean_of_lines(self.directions, self.parallel, source, lines.slope, leaves)
+        aux = jax.tree.map(lambda rows: rows[0], lines.aux)
+        grad = weighted(mean, block)
+        return Estimate(jnp.mean(lines.mean), aux, grad, evaluations, jnp.max(lines.evidence))
+
+
+@jax.jit
+def _scaled(direction: Draw, slope: jax.Array, leaves: Leaves) -> Leaves:
+    dtypes = [widen(leaf).dtype for leaf in leaves]
+    pairs = zip(direction(leaves), dtypes, strict=True)
+    return [slope.astype(dtype) * move.astype(dtype) for move, dtype in pairs]
+
+
+def _cast(arrays: Leaves, leaves: Leaves) -> Leaves:
+    return [array.astype(leaf.dtype) for array, leaf in zip(arrays, leaves, strict=True)]
+
+
+@jax.jit(static_argnums=(0, 1))
+def _mean_of_lines(
+    directions: str, parallel: bool, source: Stream, slopes: jax.Array, leaves: Leaves
+) -> Leaves:
+    """Redraws each direction from its key, so memory does not grow with their number."""
+
+    def term(probe: Any) -> Leaves:
+        direction = _DIRECTIONS[directions](source._replace(number=probe), shapes_of(leaves))
+        return _scaled(direction, slopes[probe] / len(slopes), leaves)
+
+    if parallel:
+        total = [jnp.sum(rows, axis=0) for rows in jax.vmap(term)(jnp.arange(len(slopes)))]
+    else:
+        zeros = [jnp.zeros_like(widen(leaf)) for leaf in leaves]
+        total = jax.lax.fori_loop(
+            0, len(slopes), lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros
+        )
+    return _cast(total, leaves)

@@ -1,0 +1,1 @@
+"""Layer 6: the experiments behind the command line."""

@@ -1,0 +1,122 @@
+"""Stochastic heavy ball and Nesterov's method."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from shbjax._base.checks import (
+    LEARNING_RATE,
+    MOMENTUM,
+    ScalarOrSchedule,
+    check_floats,
+    check_same_shapes,
+)
+from shbjax._base.trees import PyTree, widen
+from shbjax._transforms import rounding
+
+
+class HeavyBallState(NamedTuple):
+    ball_count: jax.Array
+    velocity: PyTree  # the last displacement, in at least float32; None without momentum
+    master: PyTree  # float32 copies of 16-bit leaves; None when not kept
+
+
+def init_ball(params: PyTree, *, coasts: bool, master_copy: bool) -> HeavyBallState:
+    check_floats(params, "heavy_ball", allow_complex=True)
+
+    def rest(leaf: Any) -> jax.Array:
+        return jnp.zeros_like(leaf, dtype=widen(leaf).dtype)
+
+    return HeavyBallState(
+        jnp.zeros((), jnp.int32),
+        jax.tree.map(rest, params) if coasts else None,
+        rounding.master_copy(params) if master_copy else None,
+    )
+
+
+@jax.jit
+def roll(
+    grads: PyTree, state: HeavyBallState, params: PyTree, rate: Any, momentum: Any, ahead: Any
+) -> tuple[PyTree, HeavyBallState]:
+    """One step. `ahead` is the next step's momentum for Nesterov's method, and otherwise None."""
+    check_floats(grads, "heavy_ball", allow_complex=True)
+
+    def times(factor: Any, x: jax.Array) -> jax.Array:
+        return jnp.asarray(factor).astype(x.dtype) * x
+
+    moves = kicks = jax.tree.map(lambda g: times(-rate, widen(g)), grads)
+    velocity = state.velocity
+    if velocity is not None:
+        check_same_shapes(grads, velocity)
+
+        def coast(factor: Any, speed: PyTree) -> PyTree:
+            return jax.tree.map(lambda v, k: times(factor, v) + k.astype(v.dtype), speed, kicks)
+
+        moves = velocity = coast(momentum, velocity)
+        if ahead is not None:
+            moves = coast(ahead, velocity)
+    if state.master is None:
+        # Left in float32, so that a later stochastic rounding sees all of a small move.
+        return moves, HeavyBallState(optax.safe_increment(state.ball_count), velocity, None)
+    updates, master = rounding.compensate(moves, grads, state.master, params)
+    return updates, HeavyBallState(optax.safe_increment(state.ball_count), velocity, master)
+
+
+def heavy_ball(
+    learning_rate: ScalarOrSchedule | None,
+    momentum: ScalarOrSchedule = 0.9,
+    *,
+    nesterov: bool = False,
+    master_copy: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """Stochastic heavy ball: `x[t+1] = x[t] - a[t] * h + m[t] * (x[t] - x[t-1])`.
+
+    The step size scales the gradient before momentum accumulates it. `optax.sgd` scales
+    afterwards, which is another method once the step size varies.
+
+    Args:
+        learning_rate: The step size, a number or a schedule. `update(..., step_size=a)` overrides
+            it for one step, as for random step sizes; None makes that argument required.
+        momentum: A number in [0, 1) or a schedule. The number 0 stores no velocity.
+        nesterov: Use Nesterov's method, with the parameters at the look-ahead point:
+            `v = m[t] * v - a[t] * h`, then `x += m[t+1] * v - a[t] * h`. A fixed momentum gives
+            the paper's NAG_F, and `schedules.nesterov_momentum` its NAG_S.
+        master_copy: Add up the moves of 16-bit leaves in a float32 copy, so that none is rounded
+            away. With False, updates are float32 and must be applied by `shbjax.apply_updates`
+            or `run`, which round at random and need no copy.
+
+    >>> optimizer = shbjax.heavy_ball(0.5, 0.5)
+    >>> state = optimizer.init(0.0)
+    >>> for _ in range(2):
+    ...     update, state = optimizer.update(1.0, state)
+    >>> float(update)
+    -0.75
+    """
+    if learning_rate is not None:
+        LEARNING_RATE.check(learning_rate)
+    MOMENTUM.check(momentum)
+    coasts = not (isinstance(momentum, int | float) and momentum == 0)
+
+    def init(params: PyTree) -> HeavyBallState:
+        return init_ball(params, coasts=coasts, master_copy=master_copy)
+
+    def update(
+        updates: PyTree,
+        state: HeavyBallState,
+        params: PyTree = None,
+        *,
+        step_size: Any = None,
+        **extra_args: Any,
+    ) -> tuple[PyTree, HeavyBallState]:
+        if step_size is not None:
+            LEARNING_RATE._replace(name="step_size").check(step_size)
+        elif learning_rate is None:
+            raise TypeError("heavy_ball(None) needs each step's size: update(..., step_size=a).")
+        step = state.ball_count
+        rate = LEARNING_RATE.at(learning_rate if step_size is None else step_size, step)
+        ahead = MOMENTUM.at(momentum, step + 1) if nesterov else None
+        return roll(updates, state, params, rate, MOMENTUM.at(momentum, step), ahead)
+
+    return optax.GradientTransformationExtraArgs(init, update)

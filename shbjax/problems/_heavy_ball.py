@@ -1,0 +1,177 @@
+"""The objectives J1, J2 and J3 of Tadipatri and Vidyasagar (arXiv 2303.16241)."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import lax
+
+from shbjax._base.checks import check_count
+from shbjax._base.keys import KeyLike
+from shbjax._base.tracing import any_lane
+from shbjax._base.trees import widen
+from shbjax.problems._block_hilbert import BlockHilbert, hilbert_factor
+from shbjax.problems._problem import Problem, check_shape, start_key
+
+
+def _shift_and_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A shift, and the sum of `exp(x - shift)`. The maximum is sought only if 0 will not do."""
+    plain = jnp.zeros((), x.dtype), jnp.sum(jnp.exp(x))
+    unsafe = ~((plain[1] > 1e-15) & (plain[1] < 1e30))
+
+    def shifted() -> tuple[jax.Array, jax.Array]:
+        shift = jnp.max(x)
+        total = jnp.sum(jnp.exp(x - shift))
+        return jnp.where(unsafe, shift, plain[0]), jnp.where(unsafe, total, plain[1])
+
+    return lax.cond(any_lane(unsafe), shifted, lambda: plain)
+
+
+@jax.custom_jvp
+def _logsumexp(x: jax.Array) -> jax.Array:
+    shift, total = _shift_and_sum(x)
+    return shift + jnp.log(total)
+
+
+@_logsumexp.defjvp
+def _logsumexp_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    shift, total = _shift_and_sum(primals[0])
+    return shift + jnp.log(total), jnp.sum(jnp.exp(primals[0] - shift) * tangents[0]) / total
+
+
+@functools.lru_cache(maxsize=16)
+def _logsumexp_minimum(num_blocks: int, block_size: int) -> float:
+    """min J1 in float64, by Newton's method on its smooth, low-dimensional dual.
+
+    By symmetry all blocks are equal, and minimizing `B |L'x|^2 + logsumexp(x)` over one block x
+    has the dual `max H(p) - p' inv(A) p / 4B` over distributions p. Writing `p = L y` makes that
+    `H(L y) - |y|^2 / 4B` subject to `sum(L y) = 1`.
+    """
+    factor = hilbert_factor(block_size, np.dtype(np.float64))
+    ones = factor.sum(axis=0)
+    y = ones / (ones @ ones)  # p is proportional to A @ 1, which is positive
+
+    def dual(y: np.ndarray) -> float:
+        return scipy.special.entr(factor @ y).sum() - y @ y / (4 * num_blocks)
+
+    for _ in range(200):
+        p = factor @ y
+        slope = -factor.T @ np.log(p) - y / (2 * num_blocks)
+        curvature = (factor.T / p) @ factor + np.eye(len(y)) / (2 * num_blocks)
+        free, pull = np.linalg.solve(curvature, np.stack([slope, ones], axis=1)).T
+        step = free - pull * (ones @ free) / (ones @ pull)
+        if step @ curvature @ step < 1e-15:
+            break
+        while dual(y + step) < dual(y) - 1e-14:
+            step /= 2
+        y = y + step
+    return math.log(num_blocks) + float(dual(y))
+
+
+def _hilbert_problem(
+    name: str,
+    matrix: BlockHilbert,
+    axis_name: str | None,
+    coupling: Callable[[jax.Array], jax.Array],
+    minimum: float,
+) -> Problem:
+    def fun(params: jax.Array) -> jax.Array:
+        if axis_name is None:
+            return matrix.quadratic_form(params) + coupling(widen(params))
+        share, left = divmod(matrix.num_blocks, lax.axis_size(axis_name))
+        if left:
+            raise ValueError(
+                f"{matrix.num_blocks} blocks do not split evenly over axis {axis_name!r}. "
+                "Make num_blocks a multiple of the number of devices."
+            )
+        local = BlockHilbert(share, matrix.block_size).quadratic_form(params)
+        return lax.psum(local, axis_name) + coupling(widen(params))
+
+    def init(key: KeyLike, dtype: Any = float) -> jax.Array:
+        shape = matrix.num_blocks, matrix.block_size
+        return jax.random.normal(start_key(key), shape, jnp.float32).astype(dtype)
+
+    return Problem(f"{name}, {matrix.num_blocks} blocks of {matrix.block_size}", fun, init, minimum)
+
+
+def hilbert_logsumexp(
+    num_blocks: int = 100, block_size: int = 10_000, *, axis_name: str | None = None
+) -> Problem:
+    """J1: `x @ A @ x + logsumexp(x)`, which is convex. `init` is standard normal.
+
+    Parameters have shape `(num_blocks, block_size)`. With `axis_name`, `fun` takes one device's
+    share of the blocks under `pmap`, and returns the total on every device.
+
+    >>> problem = shbjax.problems.hilbert_logsumexp(4, 50)
+    >>> round(problem.minimum - math.log(200), 6)
+    -0.003066
+    """
+
+    def coupling(x: jax.Array) -> jax.Array:
+        local = _logsumexp(x)
+        return local if axis_name is None else jax.nn.logsumexp(lax.all_gather(local, axis_name))
+
+    matrix = BlockHilbert(num_blocks, block_size)
+    minimum = _logsumexp_minimum(num_blocks, block_size)
+    return _hilbert_problem("J1", matrix, axis_name, coupling, minimum)
+
+
+def hilbert_sine(
+    num_blocks: int = 100, block_size: int = 10_000, *, axis_name: str | None = None
+) -> Problem:
+    """J2: `x @ A @ x + 3 * sin(sum(x))**2`, with minimum 0 and other local minima.
+
+    The arguments are those of `hilbert_logsumexp`.
+    """
+
+    def coupling(x: jax.Array) -> jax.Array:
+        total = jnp.sum(x)
+        return 3 * jnp.sin(total if axis_name is None else lax.psum(total, axis_name)) ** 2
+
+    return _hilbert_problem("J2", BlockHilbert(num_blocks, block_size), axis_name, coupling, 0.0)
+
+
+def matrix_factorization(
+    size: int = 1000,
+    rank: int = 10,
+    num_samples: int = 100,
+    l1: float = 1e-3,
+    *,
+    seed: int = 0,
+) -> Problem:
+    """J3: the mean of `|(M - U @ V.T) @ x|^2` over samples x, plus `l1 * (|U|_1 + |V|_1)`.
+
+    The parameters are the pair `(U, V)`, each of shape `(size, rank)`. The paper gives only the
+    size. The rest is ours: M is a product of two factors drawn like the start, with entries of
+    variance `1 / sqrt(size * rank)`, and the samples are standard normal. `seed` draws both.
+    """
+    for name, count in {"size": size, "rank": rank, "num_samples": num_samples}.items():
+        check_count(name, count)
+    if not l1 >= 0:
+        raise ValueError(f"l1 must be at least 0, but is {l1}.")
+    rng = np.random.default_rng(seed)
+    scale = (size * rank) ** -0.25
+    left, right = scale * rng.standard_normal((2, size, rank))
+    samples = rng.standard_normal((num_samples, size))
+    targets = samples @ right @ left.T
+
+    def fun(params: tuple[jax.Array, jax.Array]) -> jax.Array:
+        if not isinstance(params, tuple | list) or len(params) != 2:
+            raise ValueError("J3 takes the pair (U, V), as its init returns it.")
+        for factor in params:
+            check_shape(factor, (size, rank), "Each factor of J3")
+        u, v = map(widen, params)
+        hidden = jnp.matmul(samples.astype(v.dtype), v, precision="highest")
+        errors = targets.astype(u.dtype) - jnp.matmul(hidden, u.T, precision="highest")
+        return jnp.sum(errors**2) / num_samples + l1 * (jnp.sum(abs(u)) + jnp.sum(abs(v)))
+
+    def init(key: KeyLike, dtype: Any = float) -> tuple[jax.Array, jax.Array]:
+        u, v = scale * jax.random.normal(start_key(key), (2, size, rank), jnp.float32)
+        return u.astype(dtype), v.astype(dtype)
+
+    return Problem(f"J3, {size} by {size} at rank {rank}", fun, init, None)
