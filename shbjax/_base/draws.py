@@ -8,6 +8,7 @@ A draw is returned packed, as a pytree that is called with the leaves to expand 
 expansion into whatever uses it, so signs and masks occupy one bit a coordinate.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 from jax.tree_util import Partial
 
 from shbjax._base.keys import Stream
@@ -84,16 +84,31 @@ def _expand_signs(pools: list[jax.Array], leaves: Sequence[jax.Array]) -> list[j
     return [jnp.where(bit, np.float32(1), np.float32(-1)) for bit in _unpack(pools, leaves)]
 
 
+def _quads(key: jax.Array, count: int) -> list[jax.Array]:
+    """All four words of `count` hashes, where `jax.random.bits` would keep only their XOR."""
+    quads = jax.random.key_data(jax.random.split(key, count))
+    return [quads[:, word] for word in range(4)]
+
+
+def _word_pools(source: Stream, shapes: Shapes, per_word: int) -> list[jax.Array]:
+    def interleaved(pool: int, count: int) -> jax.Array:
+        # As selects, the four words share one hash; XLA would repeat it for each if stacked.
+        a, b, c, d = (word[:, None] for word in _quads(source.generator(pool), count))
+        lane = lax.broadcasted_iota(jnp.int32, (count, 4), 1)
+        return jnp.where(lane == 0, a, jnp.where(lane == 1, b, jnp.where(lane == 2, c, d)))
+
+    pools = []
+    for pool, (rows, width) in enumerate(_layout(shapes, per_word)[0]):
+        quads = -(-width // 4)
+        words = materialize(functools.partial(interleaved, pool, rows * quads))
+        pools.append(words.reshape(rows, 4 * quads))
+    return pools
+
+
 @jax.jit(static_argnums=1)
 def signs(source: Stream, shapes: Shapes) -> Draw:
     """Independent values of +1 and -1, in float32."""
-
-    def words(pool: int, shape: tuple[int, int]) -> jax.Array:
-        key = source.generator(pool)
-        flat = materialize(lambda: jax.random.bits(key, (math.prod(shape),), jnp.uint32))
-        return flat.reshape(shape)
-
-    return Partial(_expand_signs, [words(*pool) for pool in enumerate(_layout(shapes, _WORD)[0])])
+    return Partial(_expand_signs, _word_pools(source, shapes, _WORD))
 
 
 def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> jax.Array:
@@ -111,12 +126,11 @@ def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> 
     remainder = ((scaled - jnp.floor(scaled)) * 2.0**31).astype(jnp.uint32)
 
     def refine(index: jax.Array, mask: jax.Array) -> jax.Array:
-        fair = jax.random.key_data(jax.random.split(source.generator(8 * pool + index), count))
-        for word in range(4):
+        for word, fair in enumerate(_quads(source.generator(8 * pool + index), count)):
             place = (4 * index + word - 1).astype(jnp.uint32)
-            mask = jnp.where((digits >> place) & 1, mask | fair[:, word], mask & fair[:, word])
+            mask = jnp.where((digits >> place) & 1, mask | fair, mask & fair)
             if word == 0:
-                start = jnp.where(fair[:, 0] >> 1 < remainder, _ONES, np.uint32(0))
+                start = jnp.where(fair >> 1 < remainder, _ONES, np.uint32(0))
                 mask = jnp.where(index == 0, start, mask)
         return mask
 
@@ -171,28 +185,10 @@ def integers(source: Stream, shape: tuple[int, ...], stop: int) -> jax.Array:
     return (words % np.uint32(stop)).astype(jnp.int32)
 
 
-def _word_pairs(source: Stream, pool: int, rows: int, width: int) -> list[jax.Array]:
-    """Both output words of Threefry-2x32, where `jax.random.bits` would keep only their XOR."""
-    if rows * width > 2**32:
-        raise ValueError(
-            "Cannot draw more than 2**32 Gaussians at once. Use Rademacher directions, or split "
-            "the parameters with optax.partition."
-        )
-    words = jax.random.key_data(source.generator(pool))
-    index = lax.iota(jnp.uint32, rows * width)
-    first = words[0] + words[3] * np.uint32(0x85EBCA6B)
-    pair = threefry2x32_p.bind(first, words[1], index, jnp.full_like(index, words[2]))
-    return [half.reshape(rows, width) for half in pair]
-
-
 @jax.jit(static_argnums=1)
 def random_words(source: Stream, shapes: Shapes) -> Draw:
     """Thirty-two random bits for each coordinate."""
-    pools = [
-        jnp.concatenate(_word_pairs(source, pool, rows, -(-width // 2)), axis=1)[:, :width]
-        for pool, (rows, width) in enumerate(_layout(shapes, 1)[0])
-    ]
-    return Partial(_unpool, pools)
+    return Partial(_unpool, _word_pools(source, shapes, 1))
 
 
 def _to_normal(words: jax.Array) -> jax.Array:
@@ -203,5 +199,4 @@ def _to_normal(words: jax.Array) -> jax.Array:
 @jax.jit(static_argnums=1)
 def normals(source: Stream, shapes: Shapes) -> Draw:
     """Independent standard normals in float32, by the inverse distribution function."""
-    (pools,) = random_words(source, shapes).args
-    return Partial(_unpool, [_to_normal(words) for words in pools])
+    return Partial(_unpool, [_to_normal(words) for words in _word_pools(source, shapes, 1)])

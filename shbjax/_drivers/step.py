@@ -133,7 +133,10 @@ def take_step(
     params = apply_updates(state.params, updates, key=state.key, step=step)
 
     alive = state.status == Status.HEALTHY
-    status = plan.verdict(params, plan.radius(opt_state, step + 1))
+    # Negated, so that XLA folds this sum into the check and the other into the final select,
+    # where sharing one would write it out in between.
+    mirrored = optax.apply_updates(*jax.tree.map(jnp.negative, (state.params, updates)))
+    status = plan.verdict(mirrored, plan.radius(opt_state, step + 1))
     status = jnp.where(jnp.isfinite(found.value), status, np.int32(Status.NON_FINITE))
     accepted = alive & (status == Status.HEALTHY)
     if plan.stop is not None:

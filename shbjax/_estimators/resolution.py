@@ -24,11 +24,12 @@ def excess(params: PyTree, radius: Any = None) -> jax.Array:
         if not jnp.size(leaf):
             continue
         size, info = jnp.abs(widen(leaf)), jnp.finfo(jnp.result_type(leaf))
+        # Written without a literal 0, whose broadcast XLA would share and so write out in full.
         if radius is None:
-            over = size * 0
+            over = size - size
         else:
             limit = jnp.asarray(radius, size.dtype) * (2 / float(info.eps))
-            over = jnp.maximum((jnp.mean(size) if is_narrow(leaf) else size) - limit, 0)
+            over = jnp.maximum(jnp.mean(size) if is_narrow(leaf) else size, limit) - limit
         sums.append(jnp.sum(over).astype(jnp.float32))
     return jnp.sum(jnp.stack(sums)) if sums else jnp.float32(0)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from shbjax.problems._problem import check_shape
 
 @functools.lru_cache(maxsize=16)
 def hilbert_factor(size: int, dtype: np.dtype) -> np.ndarray:
-    """A thin L whose `L @ L.T` is the Hilbert matrix to the precision of `dtype`.
+    """A thin float64 L whose `L @ L.T` is the Hilbert matrix to the precision of `dtype`.
 
     The matrix is Cauchy, `1 / (x[i] + x[j])` with `x[i] = i + 1/2`, and so is each of its Schur
     complements up to a scaling g. That gives pivoted Cholesky in closed form, free of
@@ -27,7 +28,49 @@ def hilbert_factor(size: int, dtype: np.dtype) -> np.ndarray:
         pivot = diagonal.argmax()
         columns.append(g * np.sqrt(2 * x[pivot]) / (x + x[pivot]))
         g = g * (x - x[pivot]) / (x + x[pivot])
-    return np.stack(columns, axis=1).astype(dtype)
+    return np.stack(columns, axis=1)
+
+
+@functools.lru_cache(maxsize=16)
+def _tiled_factor(size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """L as exact first rows, plus a polynomial basis and its coefficients on each later tile.
+
+    From the third tile on, rows of L are so smooth that each further degree gains a digit. A
+    product then costs a third as much. None if no tile length suits the size.
+    """
+    factor, terms = hilbert_factor(size, dtype), 2 * dtype.itemsize
+    lengths = [n for n in range(8 * terms, size // 16 + 1) if size % n == 0]
+    if not lengths:
+        return None
+    length = min(lengths, key=lambda n: 2 * n + terms * size / n)
+    grid = np.linspace(-1, 1, length)
+    basis = np.linalg.qr(np.polynomial.legendre.legvander(grid, terms - 1))[0]
+    coefficients = basis.T @ factor.reshape(size // length, length, -1)
+    coefficients[:2] = 0
+    parts = factor[: 2 * length], basis, coefficients.reshape(-1, factor.shape[1])
+    near, basis, coefficients = (part.astype(dtype) for part in parts)
+    return near, basis, coefficients
+
+
+def _matmul(left: jax.Array, right: np.ndarray) -> jax.Array:
+    return jnp.matmul(left, right.astype(left.dtype), precision="highest")
+
+
+@jax.custom_jvp
+def _times_factor(x: jax.Array) -> jax.Array:
+    blocks, size = x.shape
+    if (tiled := _tiled_factor(size, x.dtype)) is None:
+        return _matmul(x, hilbert_factor(size, x.dtype))
+    near, basis, coefficients = tiled
+    moments = _matmul(x.reshape(-1, len(basis)), basis).reshape(blocks, -1)
+    return _matmul(x[:, : len(near)], near) + _matmul(moments, coefficients)
+
+
+@_times_factor.defjvp
+def _times_factor_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # The transpose of one matmul writes the gradient once; that of the tiles would pad and add.
+    (x,), (dx,) = primals, tangents
+    return _times_factor(x), _matmul(dx, hilbert_factor(x.shape[1], x.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,16 +95,15 @@ class BlockHilbert:
 
     def matvec(self, x: jax.Array) -> jax.Array:
         """The product `A @ x`."""
-        reduced, factor = self._reduce(x)
-        return jnp.matmul(reduced, factor.T, precision="highest").astype(jnp.result_type(x))
+        reduced = self._reduce(x)
+        factor = hilbert_factor(self.block_size, reduced.dtype)
+        return _matmul(reduced, factor.T).astype(jnp.result_type(x))
 
     def quadratic_form(self, x: jax.Array) -> jax.Array:
         """The scalar `x @ A @ x`, in at least float32. It is never negative."""
-        return jnp.sum(jnp.square(self._reduce(x)[0]))
+        return jnp.sum(jnp.square(self._reduce(x)))
 
-    def _reduce(self, x: jax.Array) -> tuple[jax.Array, np.ndarray]:
+    def _reduce(self, x: jax.Array) -> jax.Array:
         check_shape(x, (self.num_blocks, self.block_size), "This block-Hilbert problem")
         check_floats(x, "BlockHilbert")
-        x = widen(x)
-        factor = hilbert_factor(self.block_size, x.dtype)
-        return jnp.matmul(x, factor, precision="highest"), factor
+        return _times_factor(widen(x))
