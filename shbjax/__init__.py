@@ -1,10 +1,12 @@
 """Optimization with noisy gradients, or with function values alone, on JAX and optax."""
 
-from shbjax import problems, schedules
+from shbjax import plot, problems, schedules
 from shbjax._drivers.checkpoint import CheckpointError
 from shbjax._drivers.host import Interrupted
 from shbjax._drivers.result import Result, Status
 from shbjax._drivers.run import run
+from shbjax._drivers.summaries import labelled, quantiles
+from shbjax._drivers.sweep import sweep
 from shbjax._estimators.blocks import (
     Bernoulli,
     ContiguousBlock,
@@ -22,7 +24,6 @@ from shbjax._transforms.randomized import block_update, gradient_noise
 from shbjax._transforms.rounding import apply_updates
 
 __all__ = [
-    "SPSA",
     "Bernoulli",
     "CheckpointError",
     "ContiguousBlock",
@@ -31,6 +32,7 @@ __all__ = [
     "MultiCoordinate",
     "RandomLeaves",
     "Result",
+    "SPSA",
     "SingleCoordinate",
     "Status",
     "apply_updates",
@@ -38,9 +40,13 @@ __all__ = [
     "estimate_gradient",
     "gradient_noise",
     "heavy_ball",
+    "labelled",
     "microbatched",
+    "plot",
     "problems",
+    "quantiles",
     "run",
     "schedules",
+    "sweep",
     "value_and_grad",
 ]

@@ -29,15 +29,19 @@ class Tag(enum.IntEnum):
 MAX_INDEX = 2**27
 
 
+def key_words(seed: int) -> np.ndarray:
+    """The data of `jax.random.key(seed)`, which keeps a large seed's high bits in any mode."""
+    if not -(2**31) <= seed < 2**64:
+        raise ValueError(f"An int key must be in [-2**31, 2**64), but is {seed}. Use a small one.")
+    return np.array([max(seed, 0) >> 32, seed % 2**32], np.uint32)
+
+
 def key_data(key: Any) -> jax.Array:
     """A typed key, a legacy key or an int seed as two raw words, which any serialiser stores."""
     if key is None:
         raise TypeError("A key is required: pass key=jax.random.key(seed), or an int seed.")
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
-        if not -(2**63) <= int(key) < 2**64:
-            raise ValueError(f"An int key must fit in 64 bits, but is {key}. Use a smaller seed.")
-        high, low = divmod(int(key) % 2**64, 2**32)
-        return jnp.asarray(np.array([high if int(key) >= 0 else 0, low], np.uint32))
+        return jnp.asarray(key_words(int(key)))
     if isinstance(key, jax.Array | np.ndarray):
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             if key.shape == ():

@@ -58,18 +58,10 @@ def _shardings(state: Result, args: tuple[Any, ...]) -> Any:
 def _own(state: Result, shardings: Any, donate: bool) -> Result:
     """The state in place, in distinct buffers that the loop may overwrite."""
     if shardings is not None:
-        state = jax.tree.map(_put, state, shardings)
+        state = jax.tree.map(host.put, state, shardings)
     if not donate:
         return _copy(state)
     return _copy(state._replace(params=None))._replace(params=state.params)
-
-
-def _put(leaf: Any, sharding: Any) -> jax.Array:
-    if host.spans_hosts(leaf) or sharding.is_fully_addressable:
-        return jax.device_put(leaf, sharding)
-    data = host.to_numpy(leaf)
-    whole = jax.make_array_from_callback(data.shape, sharding, lambda index: data[index])
-    return host.from_numpy(whole, leaf)  # type: ignore[arg-type]
 
 
 def _copy(tree: PyTree) -> PyTree:

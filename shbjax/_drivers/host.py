@@ -92,9 +92,17 @@ def to_numpy(leaf: Any) -> np.ndarray:
     return np.asarray(leaf)
 
 
-def from_numpy(array: np.ndarray, like: Any) -> Any:
+def from_numpy(array: Any, like: Any) -> Any:
     """Undoes what `to_numpy` does to a key."""
     return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
+
+
+def put(leaf: Any, sharding: Any) -> jax.Array:
+    """Places an array of which every host has the same copy, or one that is already spread."""
+    if spans_hosts(leaf) or sharding.is_fully_addressable:
+        return jax.device_put(leaf, sharding)
+    data = to_numpy(leaf)
+    return from_numpy(jax.make_array_from_callback(data.shape, sharding, data.__getitem__), leaf)
 
 
 def largest_among_hosts(values: list[int], shared: bool) -> list[int]:

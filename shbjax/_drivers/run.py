@@ -200,4 +200,6 @@ def _start(plan: Plan, params: PyTree, key: KeyLike | None) -> Result:
     else:
         resolution.check_radius(params, radius)
         raise ValueError(f"The starting params are not all finite ({excess}). Check their source.")
-    return jax.tree.map(_firm, Result(params, {}, zero, zero - 1, opt_state, zero, data, status, zero))
+    return jax.tree.map(
+        _firm, Result(params, {}, zero, zero - 1, opt_state, zero, data, status, zero)
+    )

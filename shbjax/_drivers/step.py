@@ -74,7 +74,11 @@ def _propose(
     if (before := plan.link(state.opt_state)) is not None:
         zeros = jax.tree.map(jnp.zeros_like, params)
         updates, opt_state = update(
-            zeros, state.opt_state, params, value_fn=lambda p, **k: oracle.fun(p, *args, **k), **axes
+            zeros,
+            state.opt_state,
+            params,
+            value_fn=lambda p, **k: oracle.fun(p, *args, **k),
+            **axes,
         )
         after: Any = plan.link(opt_state)
         name = "value" if after.probe_mean is None else "probe_mean"
@@ -97,7 +101,9 @@ def _propose(
     return found, "value" if gives_objective(oracle.estimator) else "probe_mean", updates, opt_state
 
 
-def _read(plan: Plan, name: str, state: Result, found: Estimate, value_at: Callable[[], Any]) -> Any:
+def _read(
+    plan: Plan, name: str, state: Result, found: Estimate, value_at: Callable[[], Any]
+) -> Any:
     if name == "value":
         return value_at()
     if name == "params":
@@ -140,7 +146,9 @@ def take_step(
     status = jnp.where(jnp.isfinite(found.value), status, np.int32(Status.NON_FINITE))
     accepted = alive & (status == Status.HEALTHY)
     if plan.stop is not None:
-        status = jnp.where(accepted & plan.stop(params, opt_state), np.int32(Status.STOPPED), status)
+        status = jnp.where(
+            accepted & plan.stop(params, opt_state), np.int32(Status.STOPPED), status
+        )
 
     def value_at() -> jax.Array:
         return widen(plan.oracle.evaluate(state.params, args, state.key, step)[0])

@@ -51,7 +51,9 @@ class FiniteDifference(Probing):
         # A loop of zero or one passes, which unlike `cond` does no work under `vmap` when unused.
         lone = empty & (prober.centre is None)
         _, (value, aux) = while_loop(
-            lambda carry: carry[0], lambda _: (jnp.bool(False), point_itself()), (lone, (value, aux))
+            lambda carry: carry[0],
+            lambda _: (jnp.bool(False), point_itself()),
+            (lone, (value, aux)),
         )
 
         def advance(done: _Progress) -> _Progress:

@@ -79,7 +79,9 @@ class Oracle:
         centre, aux = evaluate(leaves, 0) if stencil.uses_centre else (None, None)
         local = keys.per_device(keys.first_device(data, self.data_axis), self.block_axis)
         blocks = self.estimator.blocks
-        block = blocks and blocks.draw(keys.stream(local, Tag.PROBED_BLOCK, step), shapes_of(leaves))
+        block = blocks and blocks.draw(
+            keys.stream(local, Tag.PROBED_BLOCK, step), shapes_of(leaves)
+        )
         prober = Prober(evaluate, leaves, stencil, self.radius(step), centre)
         found = self.estimator.estimate(prober, keys.stream(local, Tag.DIRECTION, step), block)
         if centre is not None:
