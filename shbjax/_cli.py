@@ -111,7 +111,7 @@ def reproduce() -> None:
 @reproduce.command("heavy-ball")
 @_names("--problems", trials.PROBLEMS)
 @_METHODS
-@click.option("--steps", type=_COUNT, help="[default: 1000, or 50 with --quick]")
+@click.option("--steps", type=_COUNT, help="[default: 600, or 50 with --quick]")
 @click.option("--seeds", type=_COUNT, default=3)
 @_DTYPE
 @_QUICK
@@ -126,7 +126,7 @@ def heavy_ball(
     out: Path,
 ) -> None:
     """Stochastic heavy ball with SPSA and block updates. Run it again to resume."""
-    base = trials.Trial(steps=steps or (50 if quick else 1000), dtype=dtype)
+    base = trials.Trial(steps=steps or (50 if quick else 600), dtype=dtype)
     if quick:
         base = dataclasses.replace(base, num_blocks=4, block_size=100)
     with _plain_errors():

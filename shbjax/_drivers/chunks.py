@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shbjax._base.trees import PyTree
 from shbjax._drivers import host, loop, program
@@ -55,6 +55,14 @@ def _shardings(state: Result, args: tuple[Any, ...]) -> Any:
     )
 
 
+def _automatic(sharding: Any) -> Any:
+    """The same layout on Auto axes. Explicit ones would make every device draw for all."""
+    mesh = getattr(sharding, "mesh", None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:  # jax.set_mesh has the last word
+        return sharding
+    return NamedSharding(Mesh(mesh.devices, mesh.axis_names), sharding.spec)
+
+
 def _own(state: Result, shardings: Any, donate: bool) -> Result:
     """The state in place, in distinct buffers that the loop may overwrite."""
     if shardings is not None:
@@ -82,8 +90,13 @@ def run_in_chunks(
     checkpoint_every: float,
 ) -> Result:
     """Runs from `state`, or from the checkpoint at `path`. The history holds only new rows."""
-    shardings = _shardings(state, args)
+    asked = _shardings(state, args)
+    shardings = jax.tree.map(_automatic, asked)
     state = _own(state, shardings, donate)
+    if shardings != asked:
+        args = jax.tree.map(
+            lambda x: host.put(x, _automatic(x.sharding)) if x.committed else x, args
+        )
     shared = host.spans_hosts(state)
     leaves, structure = jax.tree.flatten((state, args))
     signature = (plan, structure, *map(jax.typeof, leaves), *jax.tree.leaves(shardings))
@@ -145,6 +158,8 @@ def run_in_chunks(
         return np.concatenate([column, filler])
 
     failed = status in (Status.NON_FINITE, Status.RADIUS_LOST)
+    if shardings != asked:
+        state = jax.tree.map(host.put, state, asked)
     result = state._replace(history=jax.tree.map(padded, history()) if failed else history())
     if halt or (pressed.is_set() and not shared):
         raise host.Interrupted(f"Stopped at step {now}; `result` continues from there.", result)

@@ -79,8 +79,9 @@ def _next_coordinate(leaves: Leaves, block: Draw | None, after: jax.Array) -> ja
         return after + 1
     shapes = shapes_of(leaves)
     found = jnp.int32(total_size(shapes))
-    for index, weight in zip(flat_indices(shapes), block(leaves), strict=True):
-        later = (weight != 0) & (index > after)
+    for leaf, index, weight in zip(leaves, flat_indices(shapes), block(leaves), strict=True):
+        # Reading the leaf makes the search follow its sharding. A NaN leaf gives a NaN value.
+        later = (weight != 0) & (index > after) & ~jnp.isnan(leaf)
         found = jnp.minimum(found, jnp.min(index, where=later, initial=total_size(shapes)))
     return found
 

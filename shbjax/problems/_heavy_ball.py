@@ -54,15 +54,17 @@ def _logsumexp_minimum(num_blocks: int, block_size: int) -> float:
     """
     factor = hilbert_factor(block_size, np.dtype(np.float64))
     ones = factor.sum(axis=0)
-    y = ones / (ones @ ones)  # p is proportional to A @ 1, which is positive
+    ridge = np.eye(len(ones)) / (2 * num_blocks)
+    y = np.linalg.solve(block_size * factor.T @ factor + ridge, ones)  # expanded about uniform p
+    y /= ones @ y
 
     def dual(y: np.ndarray) -> float:
         return scipy.special.entr(factor @ y).sum() - y @ y / (4 * num_blocks)
 
-    for _ in range(200):
+    for _ in range(50):
         p = factor @ y
         slope = -factor.T @ np.log(p) - y / (2 * num_blocks)
-        curvature = (factor.T / p) @ factor + np.eye(len(y)) / (2 * num_blocks)
+        curvature = (factor.T / p) @ factor + ridge
         free, pull = np.linalg.solve(curvature, np.stack([slope, ones], axis=1)).T
         step = free - pull * (ones @ free) / (ones @ pull)
         if step @ curvature @ step < 1e-15:
