@@ -18,16 +18,27 @@ from shbjax._estimators.finite_difference import FiniteDifference
 from shbjax._estimators.objective import microbatched
 from shbjax._estimators.spsa import SPSA
 from shbjax._estimators.value_and_grad import value_and_grad
+from shbjax._stationarity.distance import DistanceTest
+from shbjax._stationarity.drift import DriftTest
+from shbjax._stationarity.inner_product import InnerProductTest
 from shbjax._transforms.estimate_gradient import estimate_gradient
 from shbjax._transforms.heavy_ball import heavy_ball
 from shbjax._transforms.randomized import block_update, gradient_noise
 from shbjax._transforms.rounding import apply_updates
+from shbjax._transforms.stationarity import (
+    is_stationary,
+    reduce_on_stationarity,
+    watch_stationarity,
+)
 
 __all__ = [
     "Bernoulli",
     "CheckpointError",
     "ContiguousBlock",
+    "DistanceTest",
+    "DriftTest",
     "FiniteDifference",
+    "InnerProductTest",
     "Interrupted",
     "MultiCoordinate",
     "RandomLeaves",
@@ -40,13 +51,16 @@ __all__ = [
     "estimate_gradient",
     "gradient_noise",
     "heavy_ball",
+    "is_stationary",
     "labelled",
     "microbatched",
     "plot",
     "problems",
     "quantiles",
+    "reduce_on_stationarity",
     "run",
     "schedules",
     "sweep",
     "value_and_grad",
+    "watch_stationarity",
 ]

@@ -12,7 +12,8 @@ import jax
 from shbjax._base.checks import LEARNING_RATE, RADIUS, RATE, SNR, Setting
 from shbjax._drivers.checkpoint import CheckpointError
 from shbjax._experiments import compare as comparison
-from shbjax._experiments import heavy_ball_paper, trials
+from shbjax._experiments import convergence_paper, heavy_ball_paper, trials
+from shbjax._experiments.datasets import DataError
 
 _COUNT = click.IntRange(min=1)
 
@@ -52,7 +53,7 @@ _QUICK = click.option("--quick", is_flag=True, help="A small size, to check that
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except (CheckpointError, ImportError, OSError) as error:
+    except (CheckpointError, DataError, ImportError, OSError) as error:
         raise click.ClickException(str(error)) from error
 
 
@@ -132,3 +133,18 @@ def heavy_ball(
     with _plain_errors():
         click.echo(heavy_ball_paper.reproduce(base, problems, methods, seeds, out))
     click.echo(f"\nWrote the figures, CSVs and settings.json to {out}")
+
+
+@reproduce.command("detecting-convergence")
+@click.option(
+    "--news",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="UCI's OnlineNewsPopularity.csv. Without it, that part is skipped.",
+)
+@_QUICK
+@_out("results/detecting-convergence")
+def detecting_convergence(news: Path | None, quick: bool, out: Path) -> None:
+    """The convergence diagnostic and the automatic learning rate."""
+    with _plain_errors():
+        click.echo(convergence_paper.reproduce(news, quick, out))
+    click.echo(f"Wrote the figures, CSVs, summary.md and settings.json to {out}")

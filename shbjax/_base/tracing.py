@@ -20,6 +20,16 @@ def is_traced() -> bool:
     return jax.extend.core.get_opaque_trace_state() != _EAGER
 
 
+def jit_when_eager(static_argnums: tuple[int, ...]) -> Callable[..., Any]:
+    """Compiles eager calls only. Under a transformation, static arguments may hold tracers."""
+
+    def decorate(fun: Callable[..., T]) -> Callable[..., T]:
+        compiled = jax.jit(fun, static_argnums=static_argnums)
+        return lambda *args: fun(*args) if is_traced() else compiled(*args)
+
+    return decorate
+
+
 def concrete(value: Any) -> np.ndarray | None:
     """The value as a NumPy array, or None if it is a tracer."""
     try:

@@ -17,7 +17,7 @@ from shbjax._drivers.result import Result, Status
 from shbjax._estimators import resolution
 from shbjax._estimators.probing import Estimate
 from shbjax._estimators.value_and_grad import Oracle, gives_objective
-from shbjax._transforms.estimate_gradient import EstimateGradientState
+from shbjax._transforms.estimate_gradient import EstimateGradientState, find_link
 from shbjax._transforms.rounding import apply_updates
 
 Reader = Callable[[PyTree, PyTree], Any]
@@ -36,12 +36,7 @@ class Plan:
     stop: Reader | None
 
     def link(self, opt_state: PyTree) -> EstimateGradientState | None:
-        """The state of the optimizer's own `estimate_gradient` link, if it has one."""
-
-        def is_link(node: Any) -> bool:
-            return isinstance(node, EstimateGradientState)
-
-        link = next(filter(is_link, jax.tree.leaves(opt_state, is_leaf=is_link)), None)
+        link = find_link(opt_state)
         if link is not None and (self.oracle.estimator or self.oracle.noise_key):
             raise ValueError(
                 "The optimizer starts with estimate_gradient, so run takes no estimator or "

@@ -28,7 +28,7 @@ def compare(base: Trial, methods: Sequence[str], seeds: int, devices: int | None
 
     title = f"{base.make_problem().name}; {base.gradient} gradients, {base.rate:.0%} blocks"
     trials.draw(ax, results)
-    output.save_figure(figure, out / "compare.png", title)
+    output.save(figure, rows, out / "compare", title)
     summary = [
         {
             "method": trial.method,

@@ -162,8 +162,7 @@ def _write(
         ncols=len(handles),
         title=f"median of {seeds} seeds; triangle: rises off the scale; cross: diverges",
     )
-    output.save_figure(figure, out / f"{name}.png", FIGURES[name].title)
-    output.write_csv(out / f"{name}.csv", rows)
+    output.save(figure, rows, out / name, FIGURES[name].title)
 
 
 def _settings(

@@ -18,9 +18,11 @@ def figure(rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.4, 3.
     return made, made.subplots(rows, columns, squeeze=False)
 
 
-def save_figure(made: Any, path: Path, title: str) -> None:
+def save(made: Any, rows: Sequence[Row], stem: Path, title: str) -> None:
+    """Writes a figure as a PNG, beside a CSV of its numbers."""
+    write_csv(stem.with_suffix(".csv"), rows)
     made.suptitle(title)
-    made.savefig(path, dpi=90)
+    made.savefig(stem.with_suffix(".png"), dpi=90)
 
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:

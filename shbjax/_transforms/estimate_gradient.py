@@ -34,6 +34,15 @@ class EstimateGradientState(NamedTuple):
     probe_mean: jax.Array | None
 
 
+def find_link(opt_state: PyTree) -> EstimateGradientState | None:
+    """The state of an optimizer's `estimate_gradient` link, if it has one."""
+
+    def is_link(node: Any) -> bool:
+        return isinstance(node, EstimateGradientState)
+
+    return next(filter(is_link, jax.tree.leaves(opt_state, is_leaf=is_link)), None)
+
+
 def _refuse_unsafe_position() -> None:
     """Raises if optax code between the user and this link would make it silently wrong.
 

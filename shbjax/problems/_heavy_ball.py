@@ -80,7 +80,7 @@ def _hilbert_problem(
     matrix: BlockHilbert,
     axis_name: str | None,
     coupling: Callable[[jax.Array], jax.Array],
-    minimum: float,
+    minimum: Callable[[], float],
 ) -> Problem:
     def fun(params: jax.Array) -> jax.Array:
         if axis_name is None:
@@ -98,7 +98,8 @@ def _hilbert_problem(
         shape = matrix.num_blocks, matrix.block_size
         return jax.random.normal(start_key(key), shape, jnp.float32).astype(dtype)
 
-    return Problem(f"{name}, {matrix.num_blocks} blocks of {matrix.block_size}", fun, init, minimum)
+    title = f"{name}, {matrix.num_blocks} blocks of {matrix.block_size}"
+    return Problem(title, fun, init, lambda: (minimum(), None))
 
 
 def hilbert_logsumexp(
@@ -119,7 +120,7 @@ def hilbert_logsumexp(
         return local if axis_name is None else jax.nn.logsumexp(lax.all_gather(local, axis_name))
 
     matrix = BlockHilbert(num_blocks, block_size)
-    minimum = _logsumexp_minimum(num_blocks, block_size)
+    minimum = functools.partial(_logsumexp_minimum, num_blocks, block_size)
     return _hilbert_problem("J1", matrix, axis_name, coupling, minimum)
 
 
@@ -135,7 +136,8 @@ def hilbert_sine(
         total = jnp.sum(x)
         return 3 * jnp.sin(total if axis_name is None else lax.psum(total, axis_name)) ** 2
 
-    return _hilbert_problem("J2", BlockHilbert(num_blocks, block_size), axis_name, coupling, 0.0)
+    matrix = BlockHilbert(num_blocks, block_size)
+    return _hilbert_problem("J2", matrix, axis_name, coupling, lambda: 0.0)
 
 
 def matrix_factorization(
@@ -176,4 +178,4 @@ def matrix_factorization(
         u, v = scale * jax.random.normal(start_key(key), (2, size, rank), jnp.float32)
         return u.astype(dtype), v.astype(dtype)
 
-    return Problem(f"J3, {size} by {size} at rank {rank}", fun, init, None)
+    return Problem(f"J3, {size} by {size} at rank {rank}", fun, init, lambda: (None, None))

@@ -1,6 +1,7 @@
 """What every test problem provides."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,20 +20,32 @@ class Problem:
         fun: `fun(params)` is the whole objective. Where there is data, `fun(params, batch)` is
             the loss on a minibatch.
         init: `init(key, dtype=float)` draws a start, independent of other uses of that key.
-        minimum: The least value of `fun(params)`, or None if it is unknown.
-        sample: `sample(key)` draws a minibatch, or None if there is no data.
-        solution: A minimizer, or None if none is stored.
+        solve: Computes `minimum` and `solution`, when one is first read.
+        sample: `sample(key)` draws a minibatch with replacement, or None if there is no data.
     """
 
     name: str
     fun: Callable[..., jax.Array]
     init: Callable[..., Any]
-    minimum: float | None
+    solve: Callable[[], tuple[float | None, Any]]
     sample: Callable[[jax.Array], Any] | None = None
-    solution: Any = None
+
+    @functools.cached_property
+    def _solved(self) -> tuple[float | None, Any]:
+        return self.solve()
+
+    @property
+    def minimum(self) -> float | None:
+        """The least value of `fun(params)`, found in float64, or None if it is unknown."""
+        return self._solved[0]
+
+    @property
+    def solution(self) -> Any:
+        """A minimizer for problems with data, and otherwise None."""
+        return self._solved[1]
 
     def __repr__(self) -> str:
-        return f"Problem({self.name}, minimum={self.minimum})"
+        return f"Problem({self.name})"
 
 
 def start_key(key: KeyLike) -> jax.Array:

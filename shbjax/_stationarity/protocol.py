@@ -1,0 +1,57 @@
+"""What a stationarity test sees, and what it answers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from shbjax._base.tracing import any_lane
+from shbjax._base.trees import PyTree, inner, wide_dtype, widen
+
+
+class Observation(NamedTuple):
+    """One step, before its update is applied."""
+
+    grad: PyTree  # zero if it was not finite
+    energy: jax.Array  # its squared norm
+    usable: jax.Array  # whether it was finite
+    params: PyTree
+    last_move: PyTree  # the previous step's displacement, if the test asked for it
+    axis_name: str | None
+
+    def inner(self, left: PyTree, right: PyTree) -> jax.Array:
+        return inner(left, right, self.axis_name).astype(self.energy.dtype)
+
+    def measure_if(self, due: jax.Array, measure: Callable[[], jax.Array]) -> jax.Array:
+        """A scalar that costs a pass over the parameters, computed only when it is needed."""
+        return lax.cond(any_lane(due), measure, lambda: jnp.zeros_like(self.energy))
+
+
+class Verdict(NamedTuple):
+    statistic: jax.Array
+    stationary: jax.Array
+    #: The most momentum that the next step may have. Zero restarts it from rest.
+    momentum_limit: Any = 1.0
+    #: The gradients keep pointing one way, so a larger rate would help.
+    drifting: Any = False
+
+
+@runtime_checkable
+class Test(Protocol):
+    def init(self, params: PyTree) -> Any: ...
+
+    def observe(self, state: Any, seen: Observation) -> tuple[Any, Verdict]: ...
+
+
+def wide_zeros(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, dtype=widen(leaf).dtype), params)
+
+
+def scalar(params: PyTree, value: Any = 0.0) -> jax.Array:
+    return jnp.full((), value, wide_dtype(*jax.tree.leaves(params)))
+
+
+def count(value: int = 0) -> jax.Array:
+    return jnp.full((), value, jnp.int32)
