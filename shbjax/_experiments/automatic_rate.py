@@ -120,7 +120,8 @@ def by_momentum(trainer: Trainer, rate: float, path: Path, *, reduce: bool) -> l
 
     names = "statistic", "momentum", "stationary_at", "num_cuts"
     history = trainer.train(make, [rate], MOMENTA, *names)
-    lowered = _first_epoch(history["momentum"] < history["momentum"][..., :1])
+    now = history["momentum"]
+    lowered = _first_epoch((now > 0) & (now < now[..., :1]))  # zero is a restart from rest
     fired = _first_epoch(history["stationary_at"] >= 0)
     figure, [(left, right)] = output.figure(1, 2, (5.6, 3.6))
     rows, summary = [], []

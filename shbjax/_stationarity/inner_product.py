@@ -45,8 +45,9 @@ class InnerProductTest:
 
     Args:
         period: Steps between checks; the paper uses an epoch.
-        burn_in: Steps between the switch and the start of the sum. By default, one period.
-        low_momentum: The momentum after the switch. None leaves it alone, as in the ablation.
+        burn_in: Steps between the switch and the start of the sum. By default, half as many as
+            the stage took to reach the switch, and at least one period.
+        low_momentum: The most momentum after the switch. None leaves it alone, as in the ablation.
         heuristic: `heuristic(period) -> bool` says when to switch. Its argument has the fields
             `mean_square_step`, `previous_mean_square_step`, `stage_steps` and `params`. By
             default, the switch comes when a period fails to halve the mean squared step.
@@ -55,7 +56,7 @@ class InnerProductTest:
     period: int
     _: dataclasses.KW_ONLY
     burn_in: int | None = None
-    low_momentum: float | None = 0.0
+    low_momentum: float | None = 0.2
     heuristic: Callable[[Period], Any] = steps_stopped_shrinking
 
     def __post_init__(self) -> None:
@@ -71,7 +72,9 @@ class InnerProductTest:
 
     def observe(self, state: InnerProductState, seen: Observation) -> tuple[Any, Verdict]:
         steps = state.stage_steps + 1
-        burn_in = self.period if self.burn_in is None else self.burn_in
+        burn_in: Any = self.burn_in
+        if burn_in is None:
+            burn_in = jnp.maximum(self.period, state.switched_at // 2)
         summing = (state.switched_at >= 0) & (steps > state.switched_at + burn_in)
         total = state.product_sum + jnp.where(
             summing, seen.inner(seen.grad, state.last_gradient), 0
