@@ -18,6 +18,9 @@ from shbjax._estimators.finite_difference import FiniteDifference
 from shbjax._estimators.objective import microbatched
 from shbjax._estimators.spsa import SPSA
 from shbjax._estimators.value_and_grad import value_and_grad
+from shbjax._minimize.calibrate import Gains, calibrate
+from shbjax._minimize.minimize import minimize
+from shbjax._minimize.minimizer import Minimizer
 from shbjax._stationarity.distance import DistanceTest
 from shbjax._stationarity.drift import DriftTest
 from shbjax._stationarity.inner_product import InnerProductTest
@@ -38,8 +41,10 @@ __all__ = [
     "DistanceTest",
     "DriftTest",
     "FiniteDifference",
+    "Gains",
     "InnerProductTest",
     "Interrupted",
+    "Minimizer",
     "MultiCoordinate",
     "RandomLeaves",
     "Result",
@@ -48,12 +53,14 @@ __all__ = [
     "Status",
     "apply_updates",
     "block_update",
+    "calibrate",
     "estimate_gradient",
     "gradient_noise",
     "heavy_ball",
     "is_stationary",
     "labelled",
     "microbatched",
+    "minimize",
     "plot",
     "problems",
     "quantiles",

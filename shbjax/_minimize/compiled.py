@@ -1,0 +1,83 @@
+"""The whole search in one compiled loop, for objectives that JAX can trace."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shbjax._base.tracing import is_traced
+from shbjax._drivers.cache import RecentlyUsed
+from shbjax._estimators import objective
+from shbjax._minimize import outcome, search
+from shbjax._minimize.job import Job, Schedule, noise_keys
+from shbjax._minimize.space import Layout
+
+_PROGRAMS: RecentlyUsed[Callable[..., Any]] = RecentlyUsed()
+
+
+def _search(
+    fun: Callable[..., Any],
+    batched: bool,
+    noise_key: str | None,
+    layout: Layout,
+    schedule: Schedule,
+    inputs: tuple[Any, ...],
+    args: tuple[Any, ...],
+) -> dict[str, Any]:
+    x0, limits, data, epsilon, given = inputs
+    layout = layout._replace(dtypes=tuple(map(jax.dtypes.canonicalize_dtype, layout.dtypes)))
+    x0, epsilon = jnp.asarray(x0, float), max(layout.epsilon, float(jnp.finfo(float).eps))
+    setup, state = search.begin(x0, jnp.asarray(limits), data, epsilon, given, *schedule[1:])
+
+    def evaluate(rows: jax.Array, turn: Any, lines: int | None) -> jax.Array:
+        extra = {}
+        if noise_key is not None:
+            extra["key"] = noise_keys(data, turn, len(rows), lines, noise_key == "shared")
+        points = layout.unflatten(rows)
+        with jax.default_matmul_precision("highest"):
+            if not batched:
+                one = functools.partial(objective.call, fun, False)
+                return jax.vmap(lambda x, extra: one(x, *args, **extra)[0])(points, extra)
+            values = jnp.asarray(fun(points, *args, **extra))
+        if values.shape != (len(rows),):
+            raise ValueError(
+                f"A batched objective must return {len(rows)} values, not {values.shape}."
+            )
+        return values
+
+    def one_round(turn: jax.Array, carry: tuple[search.Search, Any]) -> tuple[search.Search, Any]:
+        values = evaluate(search.propose(setup, carry[0]), turn, schedule.lines)
+        return search.absorb(setup, carry[0], values), carry[1] + jnp.sum(~jnp.isfinite(values))
+
+    state, skipped = jax.lax.fori_loop(0, schedule.rounds, one_round, (state, jnp.zeros((), int)))
+    average, best = search.place(setup, jnp.stack([state.average, state.best]))
+    repeated = jnp.tile(average, (schedule.final_size, 1))
+    finals = evaluate(repeated, schedule.rounds, None).astype(x0.dtype)
+    candidates = average, best, jnp.clip(x0, limits[0], limits[1])
+    gauge = state.gauge
+    fields = outcome.judge(
+        jnp, state.dials, gauge.noise, gauge.rise, candidates, finals, schedule.lines
+    )
+    return fields | {
+        "x": layout.unflatten(fields["x"]),
+        "nfev": jnp.asarray(schedule.budget),
+        "num_skipped": skipped + jnp.sum(~jnp.isfinite(finals)),
+    }
+
+
+def minimize_compiled(
+    fun: Callable[..., Any], job: Job, args: tuple[Any, ...], batched: bool, noise_key: str | None
+) -> outcome.MinimizeResult:
+    fixed = fun, batched, noise_key, job.layout, job.schedule
+    if is_traced():
+        return outcome.MinimizeResult(_search(*fixed, job.inputs, args))
+    compiled = _PROGRAMS.get(fixed, lambda: jax.jit(functools.partial(_search, *fixed)))
+    with jax.enable_x64(jax.config.jax_enable_x64 or np.dtype(float) in job.layout.dtypes):
+        fields = jax.device_get(compiled(job.inputs, args))
+    x = fields.pop("x")
+    result = outcome.MinimizeResult(jax.tree.map(np.ndarray.item, fields), x=x)
+    result["message"] = result.message
+    return result
