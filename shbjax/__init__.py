@@ -1,6 +1,6 @@
 """Optimization with noisy gradients, or with function values alone, on JAX and optax."""
 
-from shbjax import plot, problems, schedules
+from shbjax import plot, problems, schedules, theory
 from shbjax._drivers.checkpoint import CheckpointError
 from shbjax._drivers.host import Interrupted
 from shbjax._drivers.result import Result, Status
@@ -68,6 +68,7 @@ __all__ = [
     "run",
     "schedules",
     "sweep",
+    "theory",
     "value_and_grad",
     "watch_stationarity",
 ]

@@ -12,7 +12,7 @@ import jax
 from shbjax._base.checks import LEARNING_RATE, RADIUS, RATE, SNR, Setting
 from shbjax._drivers.checkpoint import CheckpointError
 from shbjax._experiments import compare as comparison
-from shbjax._experiments import convergence_paper, heavy_ball_paper, trials
+from shbjax._experiments import convergence_paper, heavy_ball_paper, theorem6, trials
 from shbjax._experiments.datasets import DataError
 
 _COUNT = click.IntRange(min=1)
@@ -132,6 +132,7 @@ def heavy_ball(
         base = dataclasses.replace(base, num_blocks=4, block_size=100)
     with _plain_errors():
         click.echo(heavy_ball_paper.reproduce(base, problems, methods, seeds, out))
+        click.echo("\n" + theorem6.write(*((20, 1000) if quick else (1000, 100_000)), out))
     click.echo(f"\nWrote the figures, CSVs and settings.json to {out}")
 
 

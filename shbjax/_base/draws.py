@@ -90,12 +90,17 @@ def _quads(key: jax.Array, count: int) -> list[jax.Array]:
     return [quads[:, word] for word in range(4)]
 
 
-def _word_pools(source: Stream, shapes: Shapes, per_word: int) -> list[jax.Array]:
+def _word_pools(
+    source: Stream,
+    shapes: Shapes,
+    per_word: int,
+    convert: Callable[[jax.Array], jax.Array] = jnp.asarray,
+) -> list[jax.Array]:
     def interleaved(pool: int, count: int) -> jax.Array:
         # As selects, the four words share one hash; XLA would repeat it for each if stacked.
         a, b, c, d = (word[:, None] for word in _quads(source.generator(pool), count))
         lane = lax.broadcasted_iota(jnp.int32, (count, 4), 1)
-        return jnp.where(lane == 0, a, jnp.where(lane == 1, b, jnp.where(lane == 2, c, d)))
+        return convert(jnp.where(lane == 0, a, jnp.where(lane == 1, b, jnp.where(lane == 2, c, d))))
 
     pools = []
     for pool, (rows, width) in enumerate(_layout(shapes, per_word)[0]):
@@ -199,4 +204,4 @@ def _to_normal(words: jax.Array) -> jax.Array:
 @jax.jit(static_argnums=1)
 def normals(source: Stream, shapes: Shapes) -> Draw:
     """Independent standard normals in float32, by the inverse distribution function."""
-    return Partial(_unpool, [_to_normal(words) for words in _word_pools(source, shapes, 1)])
+    return Partial(_unpool, _word_pools(source, shapes, 1, _to_normal))

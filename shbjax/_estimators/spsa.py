@@ -106,7 +106,8 @@ def _mean_of_lines(
     if parallel:
         total = [jnp.sum(rows, axis=0) for rows in jax.vmap(term)(jnp.arange(len(slopes)))]
     else:
-        zeros = [jnp.zeros_like(widen(leaf)) for leaf in leaves]
+        # Made from a slope, so that the sums are not allocated while the probes still run.
+        zeros = [jnp.full_like(widen(leaf), 0 * slopes[0]) for leaf in leaves]
         total = jax.lax.fori_loop(
             0, len(slopes), lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros
         )

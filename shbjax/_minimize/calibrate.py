@@ -11,7 +11,7 @@ from shbjax._base import draws, keys
 from shbjax._base.checks import MOMENTUM, RATE, check_floats
 from shbjax._base.keys import KeyLike, Tag
 from shbjax._base.tracing import is_traced
-from shbjax._base.trees import PyTree, shapes_of, widen
+from shbjax._base.trees import PyTree, select, shapes_of, widen
 from shbjax._estimators.probing import shifted
 from shbjax._estimators.spsa import SPSA
 from shbjax._estimators.value_and_grad import Oracle
@@ -103,25 +103,29 @@ def calibrate(
         floor = 30 * float(jnp.finfo(values.dtype).eps) * abs(widen(values[0]))
         values = widen(values)
         gauge = jax.tree.map(lambda x: x.astype(values.dtype), gauge)
-        return *gauges.read(gauge, values, values[0], floor, jnp.bool(True)), values
+        after, reading = gauges.read(gauge, values, floor, jnp.bool(True))
+        heard = gauges.from_repeats(gauge, values, floor)[0]
+        return select(radius == 0, heard, after), reading, values
 
     sizes = [float(jnp.finfo(x.dtype).eps) * float(jnp.max(abs(x), initial=0)) for x in leaves]
     least = max(4 * max(sizes, default=0), 1e-12)
     gauge, radius, widest = gauges.fresh_gauge(jnp.float32(0)), max(0.01, least), np.inf
     curvatures: list[float] = []
-    for turn in range(_MOST_ROUNDS):
+    gauge = measure(leaves, args, gauge, 0.0, 0)[0]
+    for turn in range(1, _MOST_ROUNDS):
         after, reading, values = measure(leaves, args, gauge, radius, turn)
         if not np.isfinite(values[:2]).all():
             raise ValueError("The objective is not finite at params. Calibrate where it is.")
         gauge, noise, rise = after, float(after.noise), float(jnp.mean(abs(reading.usual_rises)))
-        if reading.saturated or not np.isfinite(values[:-2]).all():
+        if (reading.saturated and gauge.signal > 2 * noise) or not np.isfinite(values[:-2]).all():
             widest, gauge = radius / 2, gauge._replace(near=0 * gauge.near, far=0 * gauge.far)
         with np.errstate(all="ignore"):
             wanted = radius * np.nan_to_num(np.sqrt(np.float64(_CONTRAST * noise) / rise), nan=3)
         wanted = max(min(wanted, widest), least)
         if 0.5 < wanted / radius < 2 and rise > 0:
             curvatures.append(rise / radius**2)
-        radius = float(np.clip(wanted, radius / 10, 3 * radius))
+        factor = float(np.clip(wanted / radius, 0.1, 3))
+        gauge, radius = gauges.rescaled(gauge, factor), radius * factor
         if len(curvatures) == _MEASURING_ROUNDS:
             rise = float(np.mean(curvatures)) * radius**2
             gains = gains_from(radius, rise, noise, momentum, (turn + 1) * len(which))

@@ -76,6 +76,8 @@ def minimize_compiled(
         return outcome.MinimizeResult(_search(*fixed, job.inputs, args))
     compiled = _PROGRAMS.get(fixed, lambda: jax.jit(functools.partial(_search, *fixed)))
     with jax.enable_x64(jax.config.jax_enable_x64 or np.dtype(float) in job.layout.dtypes):
+        # JAX remembers a NumPy array's conversion across changes of precision, but not a view's.
+        args = jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, args)
         fields = jax.device_get(compiled(job.inputs, args))
     x = fields.pop("x")
     result = outcome.MinimizeResult(jax.tree.map(np.ndarray.item, fields), x=x)

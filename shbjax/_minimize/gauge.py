@@ -16,7 +16,7 @@ EXTRA_POINTS = 4
 #: A value more than this many typical sizes from the rest is treated as an outlier.
 OUTLIER = 3.0
 _FOURTH_ORDER = make_stencil("central", 4)
-_LEAST_CONTRAST, _FIRST_CONTRAST, _MOST_CONTRAST = 1.5, 4.0, 300.0
+_LEAST_CONTRAST, _FIRST_CONTRAST, _MOST_CONTRAST = 1.5, 3.0, 300.0
 
 
 def offsets(lines: int) -> tuple[np.ndarray, np.ndarray]:
@@ -37,6 +37,8 @@ class Gauge(NamedTuple):
     signal: jax.Array  # the typical change of f over one radius
     near: jax.Array  # the last direction's change over one radius and over three, in signals
     far: jax.Array
+    proven: jax.Array  # the last radius at which far clearly beat near, over this one; or 0
+    leap: jax.Array  # this radius over the last
     quartic: jax.Array  # how far the rise over three radii is from nine times that over one
     contrast: jax.Array  # the signal that the radius aims for, in noises
 
@@ -69,25 +71,30 @@ def _track_noise(gauge: Gauge, pair: jax.Array, floor: jax.Array) -> Gauge:
     rounds = jnp.where(first, 0, gauge.noise_rounds + 1)
     pull = jnp.clip(jnp.log(ratio(spread, gauge.quick_noise)), -3, 2)
     quick = gauge.quick_noise * jnp.exp(jnp.maximum(0.15, 1 / (rounds + 1)) * pull)
-    sample = jnp.minimum(0.67 * spread, OUTLIER * gauge.noise)
+    # The first few spreads may be small by luck, so at first little holds the estimate back.
+    young = rounds < 8
+    sample = jnp.minimum(0.67 * spread, OUTLIER * jnp.maximum(gauge.noise, young * gauge.signal))
     noise = toward(gauge.noise, sample, jnp.maximum(0.06, 1 / (rounds + 1)))
-    noise = jnp.where(first, 0.67 * spread, jnp.clip(noise, quick / 2, 2 * quick))
+    noise = jnp.where(young, noise, jnp.clip(noise, quick / 2, 2 * quick))
+    noise = jnp.where(first, 0.67 * spread, noise)
+    quick = jnp.where(young, noise, quick)
     known = jnp.isfinite(spread)
     return gauge._replace(
         noise=jnp.maximum(jnp.where(known, noise, gauge.noise), floor),
-        quick_noise=jnp.where(known, jnp.where(first, spread, quick), gauge.quick_noise),
+        quick_noise=jnp.where(known, quick, gauge.quick_noise),
         noise_rounds=jnp.where(known, rounds, gauge.noise_rounds),
     )
 
 
 def read(
-    gauge: Gauge, values: jax.Array, expected: jax.Array, floor: jax.Array, calibrating: jax.Array
+    gauge: Gauge, values: jax.Array, floor: jax.Array, calibrating: jax.Array
 ) -> tuple[Gauge, Reading]:
     """Takes in a round, in which NaN is a missing value and at least one centre is present."""
     lines = (len(values) - EXTRA_POINTS) // 2
     pair = values[:2]
     gauge = _track_noise(gauge, pair, floor)
     noise = gauge.noise
+    expected = jnp.nanmedian(values[2:-2]) - gauge.rise
     likelier = jnp.where(abs(pair[0] - expected) < abs(pair[1] - expected), *pair)
     likelier = jnp.where(jnp.isnan(pair).any(), jnp.fmin(*pair), likelier)
     centre = jnp.where(abs(pair[0] - pair[1]) <= 5 * noise, (pair[0] + pair[1]) / 2, likelier)
@@ -109,13 +116,16 @@ def read(
     usual_rises = jnp.clip(rises, -limit, limit)
     signal = jnp.mean(jnp.minimum(changes, limit)[random])
     trust = jnp.maximum(0.2, 1 / (1 + 100 / lines * ratio(noise, signal) ** 2))
-    trust = jnp.where(calibrating, 1, trust)
+    # While the radius leaps, all directions' signal shows at once whether it still grows with it.
+    stalled = (signal < 0.3 * gauge.signal) & (signal > 1.5 * noise) & (gauge.leap > 2)
+    trust = jnp.where(calibrating | stalled, 1, trust)
     gauge = gauge._replace(
         rise=toward(gauge.rise, jnp.mean(usual_rises[random]), trust),
         signal=toward(gauge.signal, signal, trust),
     )
     stencil = jnp.concatenate([jnp.stack([up[-1], down[-1]]), values[-2:] - centre])
     gauge, cubic, saturated = _judge_radius(gauge, stencil)
+    saturated |= stalled
     reading = Reading(centre, slopes, rises, usual_rises, cubic, saturated)
     return gauge._replace(rounds=gauge.rounds + 1), reading
 
@@ -132,17 +142,22 @@ def _judge_radius(gauge: Gauge, stencil: jax.Array) -> tuple[Gauge, jax.Array, j
     near_now = jnp.minimum(ratio(jnp.hypot(slope, rise), size), OUTLIER)
     far_now = jnp.minimum(ratio(jnp.hypot(far_slope, far_rise), size), 4 * near_now + 2 * blur)
     near, far = toward(gauge.near, near_now, rate), toward(gauge.far, far_now, rate)
-    saturated = (far < 2.5 * jnp.sqrt(jnp.maximum(near**2 - 0.9 * blur**2, 0))) & (far > 1.5 * blur)
+    # Three radii show no more than one if the radius has outgrown the objective's features, but
+    # also if both show only noise. The last radius at which they did show more tells which.
+    proven = jnp.where((far > 2.5 * near) & (far > 2.5 * blur), 1, gauge.proven)
+    level = far < 2.5 * jnp.sqrt(jnp.maximum(near**2 - 0.9 * blur**2, 0))
+    saturated = level & (far > 1.5 * blur) & (proven < 1.5) & (gauge.rounds > 0)
 
     excess = jnp.clip(ratio(far_rise - 9 * rise, 9 * noise), -OUTLIER, OUTLIER)
     quartic = toward(gauge.quartic, excess, jnp.maximum(0.12, 1 / (gauge.rounds + 2)))
     # Noise alone gives the cubic term a median size of 0.06 noises; twice that is allowed.
-    misfit = jnp.maximum(ratio(abs(cubic), 0.125 * noise), abs(quartic) / 1.6)
-    push = jnp.where(saturated, -1, jnp.clip(-jnp.log(misfit), -1, 1))
+    misfit = jnp.maximum(ratio(abs(cubic), 0.125 * noise), abs(quartic) / 0.9)
+    push = jnp.where(saturated, -1, jnp.clip(-jnp.log(misfit), -1, far > 2.2 * near))
     contrast = gauge.contrast * jnp.exp(0.25 / (1 + gauge.rounds / 60) * push)
     judged = gauge._replace(
         near=near,
         far=far,
+        proven=proven,
         quartic=quartic,
         contrast=jnp.clip(contrast, _LEAST_CONTRAST, _MOST_CONTRAST),
     )
@@ -154,9 +169,29 @@ def growth_for_noise(gauge: Gauge, reading: Reading) -> jax.Array:
     """The logarithm of the factor on the radius that would give the wanted contrast."""
     above_noise = jnp.sqrt(jnp.maximum(1 - 0.9 * ratio(gauge.noise, gauge.signal) ** 2, 0.04))
     wanted = jnp.log(ratio(gauge.contrast * gauge.noise, gauge.signal * above_noise)) / 2
-    return jnp.where(reading.saturated, -0.5, wanted)
+    level = gauge.far < 1.8 * gauge.near
+    wanted = jnp.where(level & (gauge.proven > 1.5), jnp.maximum(wanted, 0.5), wanted)
+    outgrown = level & (gauge.proven > 0) & (gauge.proven < 0.5)
+    return jnp.where(reading.saturated | outgrown, -0.5, wanted)
+
+
+def from_repeats(gauge: Gauge, values: jax.Array, floor: jax.Array) -> tuple[Gauge, jax.Array]:
+    """The noise and the value at a point, from many evaluations of it."""
+    middle = jnp.nanmedian(values)
+    distances = abs(values - middle)
+    clipped = jnp.minimum(distances, 2 * OUTLIER * jnp.nanquantile(distances, 0.6))
+    noise = jnp.maximum(1.3 * jnp.nanmean(clipped), floor)
+    rounds = jnp.sum(jnp.isfinite(values), dtype=noise.dtype) / 2
+    return gauge._replace(noise=noise, quick_noise=noise, noise_rounds=rounds), middle
 
 
 def rescaled(gauge: Gauge, factor: jax.Array) -> Gauge:
     """The estimates for a radius `factor` times as large. The signal is part slope, part rise."""
-    return gauge._replace(rise=gauge.rise * factor**2, signal=gauge.signal * factor**1.5)
+    # What does not grow from one radius to three will not grow now, unless that is being tested.
+    scaling = jnp.where((gauge.far > 1.8 * gauge.near) | (factor > 2), factor, 1)
+    return gauge._replace(
+        rise=gauge.rise * scaling**2,
+        signal=gauge.signal * scaling**1.5,
+        proven=gauge.proven / factor,
+        leap=0 * gauge.leap + factor,
+    )

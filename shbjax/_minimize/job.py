@@ -15,7 +15,7 @@ from shbjax._minimize.calibrate import Gains
 from shbjax._minimize.gauge import EXTRA_POINTS, offsets
 from shbjax._minimize.search import lines_for
 
-_FINAL_POINTS, _LEAST_ROUNDS, _MOST_ROUNDS = 4, 3, 2**24
+_FINAL_POINTS, _LEAST_ROUNDS, _MOST_ROUNDS = 4, 4, 2**24
 
 
 class Schedule(NamedTuple):
@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
 
     @property
     def rounds(self) -> int:
-        return (self.budget - _FINAL_POINTS) // self.round_size
+        return (self.budget - min(max(self.budget // 150, _FINAL_POINTS), 100)) // self.round_size
 
     @property
     def final_size(self) -> int:

@@ -95,10 +95,12 @@ def judge(
     spread = xp.sqrt(xp.where(seen, (deviations - shift) ** 2, 0).sum() / xp.maximum(count - 1, 1))
     stderr = xp.where(count > 1, spread, noise) / xp.sqrt(count)
 
-    improved = middle < dials.first_value - 2.5 * noise
+    at_start = xp.where(dials.calibration_turns > 0, 2 * lines + EXTRA_POINTS, 2)
+    doubt = 1.25 * noise * xp.sqrt(1 / count + 1 / at_start)  # of a difference of two medians
+    improved = middle < dials.first_value - 3 * doubt
     status = xp.where(rise > 0.7 * noise, Ending.UNIMPROVED, Ending.NO_SIGNAL)
     status = xp.where(improved, Ending.IMPROVED, status)
-    worse = middle > dials.first_value + 4 * noise
+    worse = middle > dials.first_value + 3 * doubt
     status = xp.where(worse, Ending.DIVERGED, status) if len(finals) else Ending.UNFINISHED
     status = xp.where(xp.isinf(dials.expected) & (len(finals) > 0), Ending.NO_VALUES, status)
 

@@ -17,7 +17,7 @@ from shbjax._transforms.heavy_ball import HeavyBallState, roll
 MOMENTUM = 0.2
 #: Up to this dimension, a d by d preconditioner is learned.
 _MATRIX_SIZE = 256
-_LEAST_GAIN, _FIRST_GAIN, _MOST_GAIN = 0.15, 0.7, 1.5
+_LEAST_GAIN, _FIRST_GAIN, _MOST_GAIN = 0.1, 0.7, 1.5
 _LONGEST_STEP = 3.0  # radii
 _CALIBRATION_ROUNDS = 12
 
@@ -46,7 +46,9 @@ class Dials(NamedTuple):
     step_size: jax.Array  # of one direction's step, in radii
     promise: jax.Array  # the decrease that the steps expect, smoothed
     log_weight: jax.Array  # of everything in the average
-    lost_centres: jax.Array  # the share of centres that have no value
+    lost_centres: (
+        jax.Array
+    )  # the share of rounds in which one centre had a value and the other none
     recoveries: jax.Array
     calibrated_radius: jax.Array
     calibrated_rise: jax.Array
@@ -134,9 +136,15 @@ def place(setup: Setup, points: jax.Array) -> jax.Array:
     return points if setup.box is None else setup.box.fold(points)
 
 
+def _listening(dials: Dials) -> jax.Array:
+    """Calibration's first round stays at the start, and measures only the noise."""
+    return (dials.turn == 0) & (dials.calibrating > 0)
+
+
 def _points(setup: Setup, search: Search) -> jax.Array:
     which, distance = gauges.offsets(len(search.directions))
-    reach = _shaped(search, search.directions) * (search.dials.radius * setup.scales)[None]
+    radius = jnp.where(_listening(search.dials), 0, search.dials.radius)
+    reach = _shaped(search, search.directions) * (radius * setup.scales)[None]
     return search.x[None] + distance[:, None].astype(reach.dtype) * reach[which]
 
 
@@ -151,13 +159,20 @@ def absorb(setup: Setup, search: Search, values: jax.Array) -> Search:
     values = jnp.where(
         jnp.isfinite(values), jnp.clip(values, info.min / 1e4, info.max / 1e4), jnp.nan
     )
-    lower = jnp.fmin(values[0], values[1])
+    listening = _listening(dials)
+    lower = jnp.where(listening, jnp.nanmin(values), jnp.fmin(values[0], values[1]))
     floor = 2 * setup.epsilon * abs(lower) + info.tiny / info.eps**2
-    lost = toward(dials.lost_centres, jnp.mean(jnp.isnan(values[:2]), dtype=info.dtype), 0.1)
+    lost = toward(
+        dials.lost_centres, (jnp.isnan(values[0]) != jnp.isnan(values[1])).astype(info.dtype), 0.1
+    )
 
     accepted = lower <= dials.expected + 4 * search.gauge.noise + floor
     moved = _advance(setup, search, values, floor)
     accepted &= jnp.isfinite(moved.x).all() & jnp.isfinite(moved.dials.radius)
+    gauge, value = gauges.from_repeats(search.gauge, values, floor)
+    heard = dials._replace(expected=value, first_value=value, best_value=value)
+    moved = select(listening, search._replace(dials=heard, gauge=gauge), moved)
+    accepted = jnp.where(listening, jnp.isfinite(lower), accepted)
     search = select(accepted, moved, _retreat(setup, search, values))
     dials = search.dials._replace(turn=dials.turn + 1, lost_centres=lost)
     return _aim(setup, search._replace(dials=dials))
@@ -213,7 +228,7 @@ def _newton_steps(dials: Dials, gauge: Gauge, reading: Reading) -> tuple[Dials, 
 
 def _advance(setup: Setup, search: Search, values: jax.Array, floor: jax.Array) -> Search:
     dials, (lines, size) = search.dials, search.directions.shape
-    gauge, reading = gauges.read(search.gauge, values, dials.expected, floor, dials.calibrating > 0)
+    gauge, reading = gauges.read(search.gauge, values, floor, dials.calibrating > 0)
     dials, steps = _newton_steps(dials, gauge, reading)
     step, length = _matmul(steps, search.directions), jnp.linalg.norm(steps)
 
@@ -225,7 +240,7 @@ def _advance(setup: Setup, search: Search, values: jax.Array, floor: jax.Array) 
     x = search.x + dials.radius * setup.scales * _shaped(search, velocity)
 
     # Late iterates, and those with little left to gain, weigh the most.
-    weight = 4 * jnp.log(dials.turn + 1) - jnp.log(dials.promise + jnp.finfo(x.dtype).tiny)
+    weight = 3 * jnp.log(dials.turn + 1) - jnp.log(dials.promise + jnp.finfo(x.dtype).tiny)
     log_weight = jnp.logaddexp(dials.log_weight, weight)
 
     first, higher = jnp.isinf(dials.expected), jnp.fmax(values[0], values[1])
@@ -241,7 +256,7 @@ def _advance(setup: Setup, search: Search, values: jax.Array, floor: jax.Array) 
         x=x,
         anchor=search.x,
         best=jnp.where(higher < search.dials.best_value, search.x, search.best),
-        average=toward(search.average, x, jnp.exp(weight - log_weight)),
+        average=toward(search.average, search.x, jnp.exp(weight - log_weight)),
         velocity=velocity,
         path=(1 - 0.3 * math.sqrt(lines / size)) * search.path + velocity,
         dials=dials,
@@ -257,7 +272,7 @@ def _reshape(search: Search, reading: Reading) -> Search:
     gauge, directions = search.gauge, search.directions
     size = jnp.maximum(jnp.mean(abs(reading.usual_rises)), abs(gauge.rise))
     size = jnp.maximum(size, 0.1 * gauge.signal)
-    doubt = 8 * ratio(gauge.noise, size) ** 2 * (1 + search.dials.turn / 100)
+    doubt = 4 * ratio(gauge.noise, size) ** 2 * (1 + search.dials.turn / 100)
     rate = jnp.where(gauge.rounds > 1, 0.7 / (1 + doubt), 0)  # one round may have missed the noise
     excess = jnp.clip(ratio(reading.rises - jnp.mean(reading.usual_rises), size), -1.5, 2)
     stretch = -0.5 * rate * (excess - jnp.mean(excess))
@@ -285,10 +300,10 @@ def _resize(
         reading.saturated & (gauge.noise > 1e3 * floor), jnp.minimum(travel, -0.3), travel
     )
     wanted = jnp.maximum(gauges.growth_for_noise(gauge, reading), travel)
-    # Probes that fail far more often than the centre have left the objective's domain.
-    outside = jnp.mean(jnp.isnan(values[2:-2])) > 0.3 + 2 * dials.lost_centres
+    # Probes that fail more often than chance explains have left the objective's domain.
+    outside = jnp.mean(jnp.isnan(values[2:-2])) > 0.15 + 2 * dials.lost_centres
     wanted = jnp.where(outside, jnp.minimum(wanted, -1.5), wanted)
-    steady = jnp.clip(0.3 * wanted, -0.25 * math.sqrt(lines / size), 0.5)
+    steady = jnp.clip(0.3 * wanted, jnp.where(outside, -0.5, -0.25 * math.sqrt(lines / size)), 0.5)
     growth = jnp.where(calibrating, jnp.clip(wanted, -2, 1.1), steady)
 
     scaled = ratio(search.x, setup.scales) * (setup.scales > 0)

@@ -16,10 +16,11 @@ class SurgeState(NamedTuple):
     usual_energy: jax.Array
     tolerance: jax.Array
     ceiling: jax.Array  # on the rate's multiplier
+    ceiling_until: jax.Array
 
 
 def init(params: PyTree) -> SurgeState:
-    return SurgeState(*(scalar(params, value) for value in (0, 0, _TOLERANCE, jnp.inf)))
+    return SurgeState(*(scalar(params, value) for value in (0, 0, _TOLERANCE, jnp.inf, 0)))
 
 
 def observe(
@@ -41,5 +42,6 @@ def observe(
         jnp.where(alarm, energy, recent),
         jnp.where(settling | alarm, jnp.maximum(energy, state.usual_energy), usual),
         jnp.where(alarm, 2 * state.tolerance, relaxed),
-        jnp.where(alarm, scale / 2, state.ceiling * (1 + 1 / (age + 1))),
+        jnp.where(alarm, scale / 2, jnp.where(age < state.ceiling_until, state.ceiling, jnp.inf)),
+        jnp.where(alarm, 2 * age, state.ceiling_until),
     ), alarm

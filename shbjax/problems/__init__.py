@@ -1,7 +1,12 @@
 """The test problems of both papers."""
 
 from shbjax.problems._block_hilbert import BlockHilbert
-from shbjax.problems._heavy_ball import hilbert_logsumexp, hilbert_sine, matrix_factorization
+from shbjax.problems._heavy_ball import (
+    hilbert_logsumexp,
+    hilbert_sine,
+    matrix_factorization,
+    pl_nonconvex,
+)
 from shbjax.problems._problem import Problem
 from shbjax.problems._regression import (
     least_squares,
@@ -20,6 +25,7 @@ __all__ = [
     "logistic_regression",
     "matrix_factorization",
     "phase_retrieval",
+    "pl_nonconvex",
     "softmax_regression",
     "true_parameters",
 ]

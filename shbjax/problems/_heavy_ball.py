@@ -179,3 +179,20 @@ def matrix_factorization(
         return u.astype(dtype), v.astype(dtype)
 
     return Problem(f"J3, {size} by {size} at rank {rank}", fun, init, lambda: (None, None))
+
+
+def pl_nonconvex(dim: int = 1) -> Problem:
+    """The sum of `x**2 + 3 * sin(x)**2`: not convex, but unlike J2 it satisfies PL.
+
+    Its minimum is 0, at the origin, and `init` is normal with deviation 3.
+    """
+    check_count("dim", dim)
+
+    def fun(params: jax.Array) -> jax.Array:
+        check_shape(params, (dim,), "This problem")
+        return jnp.sum(params**2 + 3 * jnp.sin(params) ** 2)
+
+    def init(key: KeyLike, dtype: Any = float) -> jax.Array:
+        return 3 * jax.random.normal(start_key(key), (dim,), jnp.float32).astype(dtype)
+
+    return Problem("A PL function that is not convex", fun, init, lambda: (0.0, None))

@@ -43,7 +43,7 @@ def _data_problem(
         if guess is None:
             return None, None
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            both, arrays = jax.jit(jax.value_and_grad(fun)), jax.tree.map(jnp.asarray, data)
+            both, arrays = jax.jit(jax.value_and_grad(fun)), [jnp.array(x.copy()) for x in data]
 
             def flat(x: np.ndarray) -> tuple[float, np.ndarray]:
                 value, grad = both(x.reshape(shape), arrays)

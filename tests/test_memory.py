@@ -1,0 +1,60 @@
+"""XLA's own account of the memory that a step needs, in copies of the parameters."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import shbjax
+
+LAYERS = [jax.ShapeDtypeStruct((256, 256), jnp.float32)] * 16
+BATCH = jax.ShapeDtypeStruct((8, 256), jnp.float32)
+COPY = 16 * 256 * 256 * 4
+
+
+def loss(layers, x):
+    for layer in layers:
+        x = jnp.tanh(x @ layer)
+    return jnp.mean(x**2)
+
+
+def copies(step, *args, donate=()):
+    found = jax.jit(step, donate_argnums=donate).lower(*args).compile().memory_analysis()
+    sizes = found.argument_size_in_bytes, found.output_size_in_bytes, found.temp_size_in_bytes
+    return (sum(sizes) - found.alias_size_in_bytes) / COPY
+
+
+def beyond_inference(momentum, fun=loss, batch=BATCH, **options):
+    optimizer = shbjax.heavy_ball(0.1, momentum)
+    estimate = shbjax.value_and_grad(fun, shbjax.SPSA(0.01, **options))
+
+    def step(params, state, batch):
+        grad = estimate(params, batch, key=0, step=state.ball_count)[1]
+        updates, state = optimizer.update(grad, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = jax.eval_shape(optimizer.init, LAYERS)
+    return copies(step, LAYERS, state, batch, donate=(0, 1)) - copies(fun, LAYERS, batch)
+
+
+@pytest.mark.parametrize(("momentum", "limit"), [(0, 1.25), (0.9, 2.25)])
+def test_a_donated_step(momentum, limit):
+    assert beyond_inference(momentum) < limit
+
+
+def test_probes_and_microbatches_add_nothing():  # MeZO 44
+    few, many = (beyond_inference(0, num_probes=count) for count in (2, 64))
+    assert many < few + 0.01 < 1.25
+    batches = jax.ShapeDtypeStruct((32, *BATCH.shape), jnp.float32)
+    assert beyond_inference(0, shbjax.microbatched(loss), batches) < 1.25
+
+
+def test_steps_add_only_their_history():
+    def run(steps):
+        options = {"num_steps": steps, "record_every": steps, "estimator": shbjax.SPSA(0.01)}
+        optimizer = shbjax.heavy_ball(0.1)
+        return lambda p, x: shbjax.run(loss, optimizer, p, key=0, args=(x,), **options)
+
+    short, long = (copies(run(steps), LAYERS, BATCH, donate=0) for steps in (10, 10**8))
+    assert long == pytest.approx(short, abs=0.001)
+    assert short < copies(loss, LAYERS, BATCH) + 2.25
