@@ -2,6 +2,7 @@
 
 from shbjax import plot, problems, schedules, theory
 from shbjax._drivers.checkpoint import CheckpointError
+from shbjax._drivers.chunks import LOW_MEMORY
 from shbjax._drivers.host import Interrupted
 from shbjax._drivers.result import Result, Status
 from shbjax._drivers.run import run
@@ -44,6 +45,7 @@ __all__ = [
     "Gains",
     "InnerProductTest",
     "Interrupted",
+    "LOW_MEMORY",
     "Minimizer",
     "MultiCoordinate",
     "RandomLeaves",

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -16,23 +17,61 @@ from shbjax._drivers.step import Plan
 
 _CHUNK_SECONDS = 0.25
 _MAX_ROWS, _MAX_ROW_BYTES = 4096, 2**22
+#: Up to this size, a second copy of the state is worth a faster step.
+_SMALL_STATE_BYTES = 2**27
+_FAILURES = Status.NON_FINITE, Status.RADIUS_LOST
+
+#: Compiler options for `jax.jit` under which XLA's CPU backend perturbs each layer just before it
+#: is used, so that an SPSA step holds no copy of the parameters. `run` uses them by itself.
+LOW_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class _Compiled:
-    """One program that takes any number of steps, up to what its rows of history can hold."""
+    """Programs that take any number of steps, up to what their rows of history can hold.
 
-    def __init__(self, plan: Plan, state: Result, args: tuple[Any, ...], shardings: Any) -> None:
-        self.step = loop.stepper(plan, lanes=False)
-        self.row = jax.eval_shape(self.step, state, args, state.step)[1]
-        row_bytes = sum(map(program.size_in_bytes, jax.tree.leaves(self.row)))
-        num_rows = int(np.clip(_MAX_ROW_BYTES // row_bytes, 1, _MAX_ROWS))
+    The guard costs a pass over the parameters. So where the state is small and the step has no side
+    effects, a chunk runs without it, and is repeated with it only if its end fails the check.
+    """
+
+    def __init__(
+        self, plan: Plan, state: Result, args: tuple[Any, ...], shardings: Any, donate: bool
+    ) -> None:
+        self.step, hasty_step = (loop.stepper(plan, guarded=g, lanes=False) for g in (True, False))
+        small = not donate and _bytes(state) <= _SMALL_STATE_BYTES
+        traced, (_, self.row) = jax.make_jaxpr(
+            hasty_step if small else self.step, return_shape=True
+        )(state, args, state.step)
+        self.hasty = small and not traced.effects
+        num_rows = int(np.clip(_MAX_ROW_BYTES // _bytes(self.row), 1, _MAX_ROWS))
         self.longest = min(num_rows * plan.record_every, 2**31 - 1)
         self.pace = 1  # steps in a chunk, learned from the clock
-        self.advance = jax.jit(
-            lambda state, args, count: loop.advance(plan, self.step, state, args, count, num_rows),
-            donate_argnums=0,
-            out_shardings=(shardings, None),
-        )
+
+        def carefully(state: Result, args: Any, count: Any) -> tuple[Result, Any]:
+            return loop.advance(plan, self.step, state, args, count, num_rows)
+
+        def hastily(state: Result, args: Any, count: Any) -> tuple[Result, Any]:
+            state, rows = loop.advance(plan, hasty_step, state, args, count, num_rows)
+            verdict = plan.verdict(state.params, plan.radius(state.opt_state, state.step))
+            status = jnp.where(verdict == Status.HEALTHY, state.status, verdict)
+            return state._replace(status=status), rows
+
+        options: dict[str, Any] = {"out_shardings": (shardings, None)}
+        if jax.default_backend() == "cpu":
+            options["compiler_options"] = LOW_MEMORY
+        self._hastily = jax.jit(hastily, **options)
+        self._carefully = jax.jit(carefully, donate_argnums=() if self.hasty else 0, **options)
+
+    def advance(self, state: Result, args: tuple[Any, ...], count: int) -> tuple[Result, Any]:
+        """Unless `hasty`, this overwrites the state's buffers."""
+        if self.hasty:
+            after, rows = self._hastily(state, args, np.int32(count))
+            if int(after.status) not in _FAILURES:
+                return after, rows
+        return self._carefully(state, args, np.int32(count))
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(map(program.size_in_bytes, jax.tree.leaves(tree)))
 
 
 _PROGRAMS: RecentlyUsed[_Compiled] = RecentlyUsed()
@@ -63,10 +102,12 @@ def _automatic(sharding: Any) -> Any:
     return NamedSharding(Mesh(mesh.devices, mesh.axis_names), sharding.spec)
 
 
-def _own(state: Result, shardings: Any, donate: bool) -> Result:
-    """The state in place, in distinct buffers that the loop may overwrite."""
-    if shardings is not None:
-        state = jax.tree.map(host.put, state, shardings)
+def _placed(state: Result, shardings: Any) -> Result:
+    return state if shardings is None else jax.tree.map(host.put, state, shardings)
+
+
+def _own(state: Result, donate: bool) -> Result:
+    """The state in distinct buffers that the loop may overwrite."""
     if not donate:
         return _copy(state)
     return _copy(state._replace(params=None))._replace(params=state.params)
@@ -92,16 +133,18 @@ def run_in_chunks(
     """Runs from `state`, or from the checkpoint at `path`. The history holds only new rows."""
     asked = _shardings(state, args)
     shardings = jax.tree.map(_automatic, asked)
-    state = _own(state, shardings, donate)
+    state = _placed(state, shardings)
     if shardings != asked:
         args = jax.tree.map(
             lambda x: host.put(x, _automatic(x.sharding)) if x.committed else x, args
         )
     shared = host.spans_hosts(state)
     leaves, structure = jax.tree.flatten((state, args))
-    signature = (plan, structure, *map(jax.typeof, leaves), *jax.tree.leaves(shardings))
-    compiled = _PROGRAMS.get(signature, lambda: _Compiled(plan, state, args, shardings))
+    signature = (plan, donate, structure, *map(jax.typeof, leaves), *jax.tree.leaves(shardings))
+    compiled = _PROGRAMS.get(signature, lambda: _Compiled(plan, state, args, shardings, donate))
     del leaves
+    if not compiled.hasty:
+        state = _own(state, donate)
 
     start, every = int(state.step), plan.record_every
     end = start + num_steps
@@ -123,7 +166,7 @@ def run_in_chunks(
             save()  # so that a path that cannot be written fails before any work is done
         else:
             loaded, parts[0] = jax.tree.structure((state, parts[0])).unflatten(stored)
-            state = _own(jax.tree.map(host.from_numpy, loaded, state), shardings, donate=False)
+            state = _own(_placed(jax.tree.map(host.from_numpy, loaded, state), shardings), False)
             if int(state.step) > end:
                 raise CheckpointError(
                     f"{path} is already at step {int(state.step)}, past the {end} asked for. "
@@ -135,10 +178,10 @@ def run_in_chunks(
     with bar, host.deferred_interrupt() as pressed:
         while now < end and status in (Status.HEALTHY, Status.PROBES_EQUAL) and not halt:
             count, began = min(compiled.pace, compiled.longest, end - now), time.perf_counter()
-            state, rows = compiled.advance(state, args, np.int32(count))
+            state, rows = compiled.advance(state, args, count)
             reached, status = int(state.step), int(state.status)
             seconds = time.perf_counter() - began
-            failed = status in (Status.NON_FINITE, Status.RADIUS_LOST)
+            failed = status in _FAILURES
             filled = loop.first_row(reached + failed, every) - loop.first_row(now, every)
             parts.append(jax.tree.map(lambda x, n=filled: host.to_numpy(x)[:n].copy(), rows))
             pace = np.clip((reached - now) * _CHUNK_SECONDS / seconds, 1, 2**30)
@@ -157,7 +200,7 @@ def run_in_chunks(
         filler = np.full((missing, *column.shape[1:]), loop.blank(column.dtype))
         return np.concatenate([column, filler])
 
-    failed = status in (Status.NON_FINITE, Status.RADIUS_LOST)
+    failed = status in _FAILURES
     if shardings != asked:
         state = jax.tree.map(host.put, state, asked)
     result = state._replace(history=jax.tree.map(padded, history()) if failed else history())

@@ -30,9 +30,12 @@ def first_row(step: Any, record_every: int) -> Any:
     return -(-step // record_every)
 
 
-def stepper(plan: Plan, *, lanes: bool) -> Callable[..., tuple[Result, dict[str, Any]]]:
+def stepper(
+    plan: Plan, *, guarded: bool, lanes: bool
+) -> Callable[..., tuple[Result, dict[str, Any]]]:
     """The step, traced once however often it is used. With `lanes` it may be under `vmap`."""
-    return jax.jit(functools.partial(take_step, plan, lanes and plan.stop is not None), inline=True)
+    freeze_state = lanes and plan.stop is not None
+    return jax.jit(functools.partial(take_step, plan, guarded, freeze_state), inline=True)
 
 
 def _someone_is_running(plan: Plan, status: jax.Array) -> Any:

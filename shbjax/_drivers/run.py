@@ -131,7 +131,7 @@ def run(
             )
         offset = int(start or 0) % plan.record_every
         num_rows = loop.first_row(offset + num_steps, plan.record_every) - (offset > 0)
-        step = loop.stepper(plan, lanes=True)
+        step = loop.stepper(plan, guarded=True, lanes=True)
         state, rows = loop.advance(plan, step, state, args, num_steps, num_rows)
         return finish(state._replace(history=rows))
     try:
@@ -164,9 +164,11 @@ def _readers(record: Record) -> tuple[tuple[str, Reader | None], ...]:
     return tuple(record.items())
 
 
-def _firm(leaf: Any) -> jax.Array:
+def _firm(leaf: Any) -> Any:
     """An array with no weak type, which would change in the first step."""
     if isinstance(leaf, jax.Array) and (is_key(leaf) or not jax.typeof(leaf).weak_type):
+        return leaf
+    if isinstance(leaf, np.integer) and leaf.dtype == np.int32:  # cheaper left on the host
         return leaf
     return jnp.asarray(leaf, jnp.result_type(leaf))
 

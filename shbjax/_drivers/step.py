@@ -123,9 +123,17 @@ def _like(new: Any, old: jax.Array) -> jax.Array:
 
 
 def take_step(
-    plan: Plan, freeze_state: bool, state: Result, args: tuple[Any, ...], step: jax.Array
+    plan: Plan,
+    guarded: bool,
+    freeze_state: bool,
+    state: Result,
+    args: tuple[Any, ...],
+    step: jax.Array,
 ) -> tuple[Result, dict[str, Any]]:
-    """Advances a healthy run, and leaves the parameters of any other as they are."""
+    """Advances a healthy run, and leaves the parameters of any other as they are.
+
+    Unless `guarded`, it checks only the value, and the caller must be able to take the step back.
+    """
     if plan.sample is not None:
         local = keys.per_device(state.key, plan.oracle.data_axis)
         args = (plan.sample(keys.user_key(keys.stream(local, Tag.BATCH, step))), *args)
@@ -134,10 +142,12 @@ def take_step(
     params = apply_updates(state.params, updates, key=state.key, step=step)
 
     alive = state.status == Status.HEALTHY
-    # Negated, so that XLA folds this sum into the check and the other into the final select,
-    # where sharing one would write it out in between.
-    mirrored = optax.apply_updates(*jax.tree.map(jnp.negative, (state.params, updates)))
-    status = plan.verdict(mirrored, plan.radius(opt_state, step + 1))
+    status = state.status
+    if guarded:
+        # Negated, so that XLA folds this sum into the check and the other into the final select,
+        # where sharing one would write it out in between.
+        mirrored = optax.apply_updates(*jax.tree.map(jnp.negative, (state.params, updates)))
+        status = plan.verdict(mirrored, plan.radius(opt_state, step + 1))
     status = jnp.where(jnp.isfinite(found.value), status, np.int32(Status.NON_FINITE))
     accepted = alive & (status == Status.HEALTHY)
     if plan.stop is not None:
@@ -167,7 +177,7 @@ def take_step(
     blind = jnp.where(found.evidence > 0, -1, blind)
 
     return state._replace(
-        params=select(accepted, params, state.params),
+        params=select(accepted, params, state.params) if guarded else params,
         opt_state=select(alive, opt_state, state.opt_state) if freeze_state else opt_state,
         step=state.step + accepted.astype(jnp.int32),
         num_evaluations=state.num_evaluations + jnp.where(alive, spent, 0),
