@@ -61,11 +61,16 @@ class Slope(NamedTuple):
     evidence: jax.Array
 
 
+def _is_small(leaves: Leaves) -> bool:
+    return total_size(shapes_of(leaves)) <= _UNROLL_SIZE
+
+
 @jax.jit
 def shifted(leaves: Leaves, direction: Draw, block: Draw | None, distance: Any) -> Leaves:
     """A new point along the direction. The leaves are never perturbed and restored in place."""
-    # Tied to the distance, the packed draws cannot be expanded outside the loop over points.
-    direction, block, distance = jax.lax.optimization_barrier((direction, block, distance))
+    if not _is_small(leaves):
+        # Tied to the distance, the packed draws cannot be expanded outside the loop over points.
+        direction, block, distance = jax.lax.optimization_barrier((direction, block, distance))
     moves = direction(leaves)
     if block is not None:
         moves = [jnp.where(w != 0, move, 0) for move, w in zip(moves, block(leaves), strict=True)]
@@ -114,6 +119,5 @@ class Prober(NamedTuple):
             moved = shifted(self.leaves, direction, block, distance)
             return self.evaluate(moved, 1 + line * count + index)
 
-        small = total_size(shapes_of(self.leaves)) <= _UNROLL_SIZE
-        values, aux = stacked_map(point, count, unroll=small and count <= 2)
+        values, aux = stacked_map(point, count, unroll=_is_small(self.leaves) and count <= 2)
         return slope_from(self.stencil, values, aux, self.centre, self.radius)

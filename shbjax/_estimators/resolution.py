@@ -30,6 +30,8 @@ def excess(params: PyTree, radius: Any = None) -> jax.Array:
         else:
             limit = jnp.asarray(radius, size.dtype) * (2 / float(info.eps))
             over = jnp.maximum(jnp.mean(size) if is_narrow(leaf) else size, limit) - limit
+        if over.ndim == 1 and over.size <= 64:  # under vmap, short rows sum faster as a product
+            over = over @ jnp.ones_like(over)
         sums.append(jnp.sum(over).astype(jnp.float32))
     return jnp.sum(jnp.stack(sums)) if sums else jnp.float32(0)
 

@@ -1,0 +1,111 @@
+"""Fine-tunes distilgpt2 with SPSA and heavy ball: forward passes only, on all 82M parameters.
+
+    pip install . huggingface_hub safetensors tokenizers
+    python examples/finetune_gpt2.py
+
+The task is to name a word's kind. The loss is the cross-entropy of the answer over the whole
+vocabulary, and is reported on words that training never sees. The word lists are model-written.
+"""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+
+import shbjax
+
+MODEL, HEADS, LAYERS = "distilbert/distilgpt2", 12, 6
+WORDS = {
+    "animal": "dog cat horse cow pig sheep goat lion tiger bear wolf fox deer rabbit mouse rat "
+    "monkey snake frog whale shark eagle duck owl",
+    "food": "bread cheese rice pasta pizza soup cake apple banana lemon potato tomato onion butter "
+    "bacon salad cookie candy honey sausage burger pie yogurt cereal",
+    "color": "red blue green yellow purple pink brown black white gray violet crimson teal cyan "
+    "amber silver gold ivory grey emerald azure bronze turquoise beige",
+}
+
+
+def load_parameters():
+    stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    masks = ".attn.bias", ".attn.masked_bias"
+    names = [name for name in stored if not name.endswith(masks)]
+    return {name.removeprefix("transformer."): jnp.asarray(stored.pop(name)) for name in names}
+
+
+def load_examples():
+    """Training and held-out (prompts, answers), of the words that are a single token."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    rows = [
+        tokenizer.encode(f"Word: {word}. Kind: {kind}").ids
+        for kind, words in WORDS.items()
+        for word in words.split()
+    ]
+    rows = jnp.array([row for row in rows if len(row) == min(map(len, rows))])
+    held_out = np.arange(len(rows)) % 3 == 0
+    return [(part[:, :-1], part[:, -1]) for part in (rows[~held_out], rows[held_out])]
+
+
+def last_logits(params, tokens):
+    def affine(name, x):
+        return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+
+    def normalize(name, x):
+        return jax.nn.standardize(x) * params[f"{name}.weight"] + params[f"{name}.bias"]
+
+    x = params["wte.weight"][tokens] + params["wpe.weight"][: tokens.shape[1]]
+    for layer in (f"h.{i}" for i in range(LAYERS)):
+        parts = jnp.split(affine(f"{layer}.attn.c_attn", normalize(f"{layer}.ln_1", x)), 3, -1)
+        heads = (part.reshape(*tokens.shape, HEADS, -1) for part in parts)
+        attended = jax.nn.dot_product_attention(*heads, is_causal=True)
+        x += affine(f"{layer}.attn.c_proj", attended.reshape(x.shape))
+        hidden = jax.nn.gelu(affine(f"{layer}.mlp.c_fc", normalize(f"{layer}.ln_2", x)))
+        x += affine(f"{layer}.mlp.c_proj", hidden)
+    return jnp.einsum("bd,vd->bv", normalize("ln_f", x[:, -1]), params["wte.weight"])
+
+
+def losses(params, batch):
+    return optax.softmax_cross_entropy_with_integer_labels(last_logits(params, batch[0]), batch[1])
+
+
+def loss(params, batch):
+    return losses(params, batch).mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=200)
+    steps = parser.parse_args().steps
+    params, (train, held_out) = load_parameters(), load_examples()
+
+    def sample(key):
+        rows = jax.random.choice(key, len(train[1]), (8,), replace=False)
+        return train[0][rows], train[1][rows]
+
+    before = jax.jit(losses)(params, held_out)
+    gains = shbjax.calibrate(loss, params, key=0, sample=sample)
+    print(f"radius {gains.radius:.2g}, learning rate {gains.learning_rate:.2g}")
+    schedule = optax.cosine_decay_schedule(gains.learning_rate, steps)
+    result = shbjax.run(
+        loss,
+        shbjax.heavy_ball(schedule, gains.momentum),
+        params,
+        num_steps=steps,
+        key=0,
+        estimator=shbjax.SPSA(gains.radius),
+        sample=sample,
+        donate=True,
+    )
+    after = jax.jit(losses)(result.params, held_out)
+    error = jnp.std(before - after, ddof=1) / len(after) ** 0.5
+    print(result.message)
+    print(f"held-out loss on {len(after)} words: {before.mean():.2f} -> {after.mean():.2f}")
+    print(f"standard error of the fall: {error:.2f}")
+
+
+if __name__ == "__main__":
+    main()
