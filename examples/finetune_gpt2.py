@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 with SPSA and heavy ball: forward passes only, on all 82M parameters.
 
-    pip install . huggingface_hub safetensors tokenizers
+    pip install . huggingface_hub safetensors
     python examples/finetune_gpt2.py
 
 The task is to name a word's kind. The loss is the cross-entropy of the answer over the whole
@@ -8,6 +8,8 @@ vocabulary, and is reported on words that training never sees. The word lists ar
 """
 
 import argparse
+import json
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,6 @@ import numpy as np
 import optax
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 import shbjax
 
@@ -39,13 +40,14 @@ def load_parameters():
 
 def load_examples():
     """Training and held-out (prompts, answers), of the words that are a single token."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    rows = [
-        tokenizer.encode(f"Word: {word}. Kind: {kind}").ids
+    stored = json.loads(Path(hf_hub_download(MODEL, "vocab.json")).read_text(encoding="utf-8"))
+    ids = {token.replace("\u0120", " "): number for token, number in stored.items()}
+    texts = [
+        ["Word", ":", f" {word}", ".", " Kind", ":", f" {kind}"]
         for kind, words in WORDS.items()
         for word in words.split()
     ]
-    rows = jnp.array([row for row in rows if len(row) == min(map(len, rows))])
+    rows = jnp.array([[ids[token] for token in text] for text in texts if text[2] in ids])
     held_out = np.arange(len(rows)) % 3 == 0
     return [(part[:, :-1], part[:, -1]) for part in (rows[~held_out], rows[held_out])]
 

@@ -1,11 +1,13 @@
 import csv
 import json
+import re
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from shbjax._cli import main
-from shbjax._experiments import trials
+from shbjax._experiments import datasets, detection, trials
 from shbjax._experiments.heavy_ball_paper import FIGURES, best_step_size
 
 SMALL = "compare --num-blocks 2 --block-size 20 --steps 30"
@@ -60,6 +62,7 @@ def test_bad_options_are_refused_before_any_work(tmp_path, options, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.reproduction
 def test_the_heavy_ball_reproduction_runs_and_resumes(tmp_path):
     command = "reproduce heavy-ball --quick --problems J1 --methods SHB --seeds 1"
     invoke(command, tmp_path)
@@ -83,3 +86,68 @@ def test_the_step_size_search(guess):
         return float("inf") if size > 0.05 else (size - 0.01) ** 2
 
     assert best_step_size(gap, guess) == 0.01
+
+
+@pytest.fixture(scope="module")
+def news():
+    """A small table in the shape of UCI's, whose second feature decides the label."""
+    features = np.random.default_rng(0).standard_normal((200, 3)).round(3)
+    lines = [
+        f"site/{i}, {i}, {a}, {b}, {c}, {int(1400 + 300 * b)}"
+        for i, (a, b, c) in enumerate(features)
+    ]
+    return "\n".join(["url, timedelta, one, two, three, shares", *lines]) + "\n"
+
+
+@pytest.mark.reproduction
+def test_the_convergence_reproduction_runs(tmp_path, news, monkeypatch):
+    monkeypatch.setattr(detection, "PROBLEMS", dict([*detection.PROBLEMS.items()][:1]))
+    (tmp_path / "news.csv").write_text(news)
+    text = invoke(f"reproduce detecting-convergence --quick --news {tmp_path}/news.csv", tmp_path)
+    assert "skipped" not in text
+    figures = {path.stem for path in tmp_path.glob("*.png")}
+    assert figures == {"sign", "distributions", "mnist", "news", "momentum", "ablation"}
+    for row in rows(tmp_path / "error_rates.csv"):
+        assert sum(int(row[f"{kind} %"]) for kind in ("early", "late", "good")) == 100
+    assert float(rows(tmp_path / "sign.csv")[-1]["statistic"]) > 0
+
+
+def test_lateness_is_the_papers_k():
+    path = np.array([[9.0], [5], [1], [0.5], [0.2], [0]])
+    assert detection.lateness(path, 5, eta=1.0) == pytest.approx(3 / 5)
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(", ", ";") + ";;;;;\n\n",
+        lambda text: text.replace(", ", "\t").replace("shares", "Shares"),
+        lambda text: "".join(f"{i or ''},{line}\n" for i, line in enumerate(text.splitlines())),
+    ],
+    ids=["Windows", "semicolons", "tabs", "index column"],
+)
+def test_a_resaved_news_file_reads_the_same(tmp_path, news, resave):
+    (tmp_path / "clean.csv").write_text(news)
+    (tmp_path / "saved.csv").write_bytes(resave(news).encode())
+    clean, saved = (datasets.online_news(tmp_path / f"{name}.csv") for name in ("clean", "saved"))
+    np.testing.assert_equal(saved, clean)
+    assert clean.train[0].shape == (160, 3)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: "", "Cannot read"),
+        (lambda text: text.replace("shares", "likes"), "no 'shares' column"),
+        (lambda text: text.replace(", ", ";").replace(".", ","), "Data row 1 .* decimal point"),
+        (lambda text: text[:-20], "Data row 200"),
+    ],
+)
+def test_a_bad_news_file_is_explained_before_any_work(tmp_path, news, damage, message):
+    (tmp_path / "news.csv").write_text(damage(news))
+    text = invoke(
+        f"reproduce detecting-convergence --news {tmp_path}/news.csv", tmp_path / "out", 1
+    )
+    assert re.search(message, text)
+    assert not (tmp_path / "out").exists()

@@ -125,7 +125,7 @@ def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> 
     not rounded. That shared start correlates a word's bits, by under 0.002 for rates up to 0.99.
     """
     # One pass uses the generator's four words. Each factor 16 below 1 takes one more.
-    passes = 2 + sum((rate < 16.0**-k).astype(jnp.int32) for k in range(1, 7))
+    passes = 2 + jnp.sum(rate < 16.0 ** -np.arange(1, 7, dtype=np.float32), dtype=jnp.int32)
     scaled = rate * (1 << (4 * passes - 1).astype(jnp.uint32)).astype(rate.dtype)
     digits = jnp.floor(scaled).astype(jnp.uint32)
     remainder = ((scaled - jnp.floor(scaled)) * 2.0**31).astype(jnp.uint32)

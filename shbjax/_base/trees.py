@@ -12,6 +12,11 @@ PyTree = Any
 Shapes = tuple[tuple[int, ...], ...]
 
 
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose own annotation type checkers cannot resolve."""
+    return jax.tree.flatten(tree)
+
+
 def shapes_of(leaves: Sequence[Any]) -> Shapes:
     return tuple(jnp.shape(leaf) for leaf in leaves)
 

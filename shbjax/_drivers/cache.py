@@ -22,7 +22,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _hashable(value: Any) -> Hashable:
+def _hashable(value: Any) -> Any:
     """Equal for equal values, and for unhashable ones when they are the same object."""
     try:
         hash(value)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shbjax._base.trees import PyTree
+from shbjax._base.trees import PyTree, flatten
 from shbjax._drivers import host, loop, program
 from shbjax._drivers.cache import RecentlyUsed
 from shbjax._drivers.checkpoint import Checkpoint, CheckpointError, PathLike
@@ -139,7 +139,7 @@ def run_in_chunks(
             lambda x: host.put(x, _automatic(x.sharding)) if x.committed else x, args
         )
     shared = host.spans_hosts(state)
-    leaves, structure = jax.tree.flatten((state, args))
+    leaves, structure = flatten((state, args))
     signature = (plan, donate, structure, *map(jax.typeof, leaves), *jax.tree.leaves(shardings))
     compiled = _PROGRAMS.get(signature, lambda: _Compiled(plan, state, args, shardings, donate))
     del leaves
@@ -165,7 +165,7 @@ def run_in_chunks(
         if (stored := checkpoint.load()) is None:
             save()  # so that a path that cannot be written fails before any work is done
         else:
-            loaded, parts[0] = jax.tree.structure((state, parts[0])).unflatten(stored)
+            loaded, parts[0] = flatten((state, parts[0]))[1].unflatten(stored)
             state = _own(_placed(jax.tree.map(host.from_numpy, loaded, state), shardings), False)
             if int(state.step) > end:
                 raise CheckpointError(

@@ -79,7 +79,7 @@ def advance(
     _, state, rows = lax.while_loop(
         lambda carry: (carry[0] < count) & _someone_is_running(plan, carry[1].status),
         body,
-        (np.int32(0), state, rows),
+        (jnp.int32(0), state, rows),
     )
     blind = (state.status == Status.HEALTHY) & (state.blind_steps >= _BLIND_STEPS)
     failed_at = jnp.where(state.status >= Status.NON_FINITE, state.step, -1)

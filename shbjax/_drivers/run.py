@@ -12,7 +12,7 @@ from shbjax._base import keys
 from shbjax._base.checks import check_count, check_floats
 from shbjax._base.keys import KeyLike
 from shbjax._base.tracing import concrete, is_traced
-from shbjax._base.trees import PyTree
+from shbjax._base.trees import PyTree, flatten
 from shbjax._drivers import loop
 from shbjax._drivers.checkpoint import PathLike
 from shbjax._drivers.chunks import run_in_chunks
@@ -179,8 +179,8 @@ def _start(plan: Plan, params: PyTree, key: KeyLike | None) -> Result:
         state = jax.tree.map(_firm, params._replace(history={}))
         if state.step.ndim:
             raise ValueError("This Result holds a batch of runs. Continue it under jax.vmap.")
-        expected = jax.tree.structure(jax.eval_shape(plan.optimizer.init, state.params))
-        if jax.tree.structure(state.opt_state) != expected:
+        expected = flatten(jax.eval_shape(plan.optimizer.init, state.params))[1]
+        if flatten(state.opt_state)[1] != expected:
             raise ValueError(
                 "The result's opt_state does not fit this optimizer. "
                 "To change optimizers, start from result.params."
@@ -194,14 +194,13 @@ def _start(plan: Plan, params: PyTree, key: KeyLike | None) -> Result:
     params = jax.tree.map(_firm, params)
     opt_state = jax.tree.map(_firm, plan.optimizer.init(params))
     radius = plan.radius(opt_state, np.int32(0))
-    zero, healthy = np.int32(0), np.int32(Status.HEALTHY)
+    zero: Any = np.int32(0)
+    status: Any = np.int32(Status.HEALTHY)
     if is_traced():
         status = plan.verdict(params, radius)
-    elif (excess := float(resolution.excess(params, radius))) == 0:
-        status = healthy  # type: ignore[assignment]
-    else:
+    elif float(resolution.excess(params, radius)) != 0:
         resolution.check_radius(params, radius)
-        raise ValueError(f"The starting params are not all finite ({excess}). Check their source.")
+        raise ValueError("The starting params are not all finite. Check their source.")
     return jax.tree.map(
         _firm, Result(params, {}, zero, zero - 1, opt_state, zero, data, status, zero)
     )

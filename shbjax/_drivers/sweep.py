@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from shbjax._base.checks import check_count
 from shbjax._base.keys import key_words
 from shbjax._base.tracing import is_traced
-from shbjax._base.trees import PyTree
+from shbjax._base.trees import PyTree, flatten
 from shbjax._drivers import host, program
 from shbjax._drivers.cache import RecentlyUsed
 from shbjax._drivers.checkpoint import Checkpoint, PathLike
@@ -115,7 +115,7 @@ def sweep(
         first, *rest = (host.put(x, sharding) for x in jax.tree.leaves((raw_keys[seeds], values)))
         return [host.from_numpy(first, keys), *rest]
 
-    likes, structure = jax.tree.flatten(traced.output)
+    likes, structure = flatten(traced.output)
     raw = [jax.eval_shape(jax.random.key_data, x) if host.is_key(x) else x for x in likes]
     outputs, done = [np.empty((total, *x.shape), x.dtype) for x in raw], 0
 
@@ -168,7 +168,7 @@ def _keys(keys: Any) -> Any:
         # One legacy key has the shape of two seeds.
         if array.ndim == 1 and not (array.dtype == np.uint32 and len(array) == 2):
             words = np.stack([key_words(seed) for seed in array.tolist()])
-            return jax.random.wrap_key_data(words, impl="threefry2x32")
+            return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
     raise ValueError(
         "keys must hold one key for each seed. Pass jax.random.split(key, n), or range(n)."
     )
@@ -186,7 +186,7 @@ def grid_axes(grid: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
     return axes
 
 
-def _devices(devices: int | Sequence[Any] | None, total: int) -> list[Any]:
+def _devices(devices: Any, total: int) -> list[Any]:
     local = jax.local_devices()
     if isinstance(devices, int):
         if not 1 <= devices <= len(local):
@@ -208,7 +208,7 @@ def _batch_size(asked: int | None, total: int, devices: list[Any], each: int, sa
         check_count("batch_size", asked)
         most = asked // count
     else:
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
         on_cpu = devices[0].platform == "cpu" or not limit
         most = int(_CPU_BYTES if on_cpu else _ACCELERATOR_SHARE * limit) // each
         if saved:

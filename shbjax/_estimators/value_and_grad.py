@@ -13,7 +13,7 @@ from shbjax._base import keys
 from shbjax._base.checks import RADIUS, check_choice, check_floats
 from shbjax._base.keys import KeyLike, Tag
 from shbjax._base.tracing import is_traced
-from shbjax._base.trees import PyTree, shapes_of, widen
+from shbjax._base.trees import PyTree, flatten, shapes_of, widen
 from shbjax._estimators import objective, resolution
 from shbjax._estimators.finite_difference import FiniteDifference
 from shbjax._estimators.probing import Estimate, Leaves, Prober
@@ -69,7 +69,7 @@ class Oracle:
         if self.estimator is None:
             return self._autodiff(params, args, data, step)
         check_floats(params, type(self.estimator).__name__)
-        leaves, structure = jax.tree.flatten(params)
+        leaves, structure = flatten(params)
         leaves = [jnp.asarray(leaf) for leaf in leaves]
 
         def evaluate(point: Leaves, number: Any) -> tuple[jax.Array, Any]:
@@ -78,10 +78,9 @@ class Oracle:
         stencil = make_stencil(self.estimator.stencil, self.estimator.order)
         centre, aux = evaluate(leaves, 0) if stencil.uses_centre else (None, None)
         local = keys.per_device(keys.first_device(data, self.data_axis), self.block_axis)
-        blocks = self.estimator.blocks
-        block = blocks and blocks.draw(
-            keys.stream(local, Tag.PROBED_BLOCK, step), shapes_of(leaves)
-        )
+        block, source = None, keys.stream(local, Tag.PROBED_BLOCK, step)
+        if self.estimator.blocks is not None:
+            block = self.estimator.blocks.draw(source, shapes_of(leaves))
         prober = Prober(evaluate, leaves, stencil, self.radius(step), centre)
         found = self.estimator.estimate(prober, keys.stream(local, Tag.DIRECTION, step), block)
         if centre is not None:

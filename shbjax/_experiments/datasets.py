@@ -38,7 +38,7 @@ def mnist(rows: int | None = None) -> Split:
 
 
 def online_news(path: Path, rows: int | None = None) -> Split:
-    """Online News Popularity (Fernandes et al., UCI, CC BY 4.0): is an article shared 1400 times?"""
+    """Online News Popularity (Fernandes et al., UCI, CC BY 4.0): are shares 1400 or more?"""
     pandas = require("pandas", "data")
     try:
         table = pandas.read_csv(

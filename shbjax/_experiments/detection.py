@@ -137,7 +137,7 @@ def lateness(path: np.ndarray, step: int, eta: float) -> float:
 
 
 def _good(errors: np.ndarray) -> np.ndarray:
-    """The paper's filter for runs that reach a good minimum: here, by the calibration's midpoint."""
+    """The paper's filter for runs that reach a good minimum, here by epoch 10."""
     return errors[:, CALIBRATION_EPOCHS * EPOCH // 2] < 0.25
 
 

@@ -94,7 +94,11 @@ def reproduce(
         def final_gap(size: float) -> float:
             return measure(dataclasses.replace(trial, step_size=size), _TUNING_SEED).final
 
-        return dataclasses.replace(trial, step_size=best_step_size(final_gap, _guess(trial)))
+        size = best_step_size(final_gap, _guess(trial))
+        # J2 is chaotic at large steps, where a walk can end on a bad local best.
+        if trial.problem == "J2":
+            size = min(size, best_step_size(final_gap, trial.step_size), key=final_gap)
+        return dataclasses.replace(trial, step_size=size)
 
     summary: list[output.Row] = []
     total = sum(len(figure.rows) for figure in FIGURES.values()) * len(problems) * len(methods)

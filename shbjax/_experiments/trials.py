@@ -33,7 +33,7 @@ METHODS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "RMSprop": optax.rmsprop,
 }
 #: One colour (Okabe and Ito's, for colour blindness) and dash for each method, in every figure.
-STYLES = {
+STYLES: dict[str, dict[str, Any]] = {
     "SHB": {"color": "#D55E00", "linewidth": 2.5},
     "NAG_F": {"color": "#0072B2", "linestyle": "--"},
     "NAG_S": {"color": "#CC79A7"},
@@ -156,27 +156,25 @@ def tidy_rows(trial: Trial, curves: Curves) -> list[Row]:
 
 
 def draw(ax: Any, results: dict[Trial, Curves]) -> None:
-    """The trials' curves. The scale suits those that fall; a triangle marks one that leaves it."""
-    gaps = np.ma.masked_invalid(np.concatenate([curves.gaps for curves in results.values()]))
-    if not gaps.count():  # every run failed at once
-        gaps = np.ones((1, 1))
-    start, lowest, highest = gaps[:, 0].max(), gaps.min(), gaps.max()
-    logarithmic = 0 < lowest < start / 10
-    top = min(highest, 3 * start if logarithmic else start + max(start - lowest, 0.02 * start))
+    """Each run's gap over its own start, since the starts differ by more than most runs move.
+
+    The scale suits the curves that fall. One that leaves it gets a triangle, or a cross if it
+    then diverges.
+    """
+    shares = {trial: curves.gaps / curves.gaps[:, :1] for trial, curves in results.items()}
+    finite = np.concatenate([[1.0], *(share[np.isfinite(share)] for share in shares.values())])
+    lowest, logarithmic = finite.min(), 0 < finite.min() < 0.1
+    top = min(finite.max(), 3 if logarithmic else 1 + max(1 - lowest, 0.3))
     for trial, curves in results.items():
-        style = STYLES[trial.method]
-        shown = np.where(curves.gaps > 1e3 * top, 1e3 * top, curves.gaps)
-        shbjax.plot.band(shown, ax=ax, steps=curves.steps, label=trial.method, **style)
-        above = shbjax.quantiles(curves.gaps, 0.5, axis=0) > top
+        style, share = STYLES[trial.method], np.minimum(shares[trial], 1e3)
+        shbjax.plot.band(share, ax=ax, steps=curves.steps, label=trial.method, **style)
+        above = shbjax.quantiles(share, 0.5, axis=0) > top
         if above[-1]:
-            marker = "X" if np.isinf(curves.final) else "^"
-            place = ax.get_xaxis_transform()
-            ax.plot(
-                curves.steps[above.argmax()], 0.97, marker, color=style["color"], transform=place
-            )
+            marker, where = "X" if np.isinf(curves.final) else "^", curves.steps[above.argmax()]
+            ax.plot(where, 0.97, marker, color=style["color"], transform=ax.get_xaxis_transform())
     if logarithmic:
         ax.set(yscale="log", ylim=(lowest / 1.5, top * 1.2))
     elif top > lowest:
         ax.set_ylim(lowest - 0.05 * (top - lowest), top + 0.08 * (top - lowest))
         ax.ticklabel_format(axis="y", useOffset=False)
-    ax.set_ylabel(next(iter(results)).quantity)
+    ax.set_ylabel(f"{next(iter(results)).quantity}, over its start")

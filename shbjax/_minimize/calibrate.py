@@ -11,7 +11,7 @@ from shbjax._base import draws, keys
 from shbjax._base.checks import MOMENTUM, RATE, check_floats
 from shbjax._base.keys import KeyLike, Tag
 from shbjax._base.tracing import is_traced
-from shbjax._base.trees import PyTree, select, shapes_of, widen
+from shbjax._base.trees import PyTree, flatten, select, shapes_of, widen
 from shbjax._estimators.probing import shifted
 from shbjax._estimators.spsa import SPSA
 from shbjax._estimators.value_and_grad import Oracle
@@ -86,7 +86,7 @@ def calibrate(
             "calibrate decides on the host when to stop. Call it outside jit and vmap."
         )
     oracle, data = Oracle(fun, SPSA(1.0), noise_key=noise_key), keys.key_data(key)
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
+    leaves, structure = flatten(jax.tree.map(jnp.asarray, params))
     which, distances = gauges.offsets(_LINES)
 
     @jax.jit
@@ -120,8 +120,8 @@ def calibrate(
         if (reading.saturated and gauge.signal > 2 * noise) or not np.isfinite(values[:-2]).all():
             widest, gauge = radius / 2, gauge._replace(near=0 * gauge.near, far=0 * gauge.far)
         with np.errstate(all="ignore"):
-            wanted = radius * np.nan_to_num(np.sqrt(np.float64(_CONTRAST * noise) / rise), nan=3)
-        wanted = max(min(wanted, widest), least)
+            growth = np.nan_to_num(np.sqrt(np.float64(_CONTRAST * noise) / rise), nan=3, posinf=3)
+        wanted = max(min(radius * float(growth), widest), least)
         if 0.5 < wanted / radius < 2 and rise > 0:
             curvatures.append(rise / radius**2)
         factor = float(np.clip(wanted / radius, 0.1, 3))

@@ -60,13 +60,13 @@ def toward(old: jax.Array, new: jax.Array, rate: Any) -> jax.Array:
     return old + rate * (new - old)
 
 
-def ratio(top: jax.Array, bottom: jax.Array) -> jax.Array:
+def ratio(top: Any, bottom: jax.Array) -> jax.Array:
     return top / jnp.maximum(bottom, jnp.finfo(bottom.dtype).tiny)
 
 
 def _track_noise(gauge: Gauge, pair: jax.Array, floor: jax.Array) -> Gauge:
     spread = jnp.maximum(abs(pair[0] - pair[1]) / 0.75, floor)
-    # Noise can be absent at the start, as for a minibatch loss at zero, so begin again on seeing it.
+    # A minibatch loss can be free of noise at the start, so begin again on first seeing some.
     first = gauge.noise <= 10 * floor
     rounds = jnp.where(first, 0, gauge.noise_rounds + 1)
     pull = jnp.clip(jnp.log(ratio(spread, gauge.quick_noise)), -3, 2)
@@ -95,7 +95,7 @@ def read(
     gauge = _track_noise(gauge, pair, floor)
     noise = gauge.noise
     expected = jnp.nanmedian(values[2:-2]) - gauge.rise
-    likelier = jnp.where(abs(pair[0] - expected) < abs(pair[1] - expected), *pair)
+    likelier = jnp.where(abs(pair[0] - expected) < abs(pair[1] - expected), pair[0], pair[1])
     likelier = jnp.where(jnp.isnan(pair).any(), jnp.fmin(*pair), likelier)
     centre = jnp.where(abs(pair[0] - pair[1]) <= 5 * noise, (pair[0] + pair[1]) / 2, likelier)
 
@@ -185,7 +185,7 @@ def from_repeats(gauge: Gauge, values: jax.Array, floor: jax.Array) -> tuple[Gau
     return gauge._replace(noise=noise, quick_noise=noise, noise_rounds=rounds), middle
 
 
-def rescaled(gauge: Gauge, factor: jax.Array) -> Gauge:
+def rescaled(gauge: Gauge, factor: Any) -> Gauge:
     """The estimates for a radius `factor` times as large. The signal is part slope, part rise."""
     # What does not grow from one radius to three will not grow now, unless that is being tested.
     scaling = jnp.where((gauge.far > 1.8 * gauge.near) | (factor > 2), factor, 1)

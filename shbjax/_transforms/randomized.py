@@ -11,7 +11,7 @@ import optax
 from shbjax._base import draws, keys
 from shbjax._base.checks import SNR, STDDEV, ScalarOrSchedule, check_floats
 from shbjax._base.keys import KeyLike, Stream, Tag
-from shbjax._base.trees import PyTree, inner, shapes_of, total_size, widen
+from shbjax._base.trees import PyTree, flatten, inner, shapes_of, total_size, widen
 from shbjax._estimators.blocks import Blocks, check_blocks, weighted
 
 
@@ -48,7 +48,7 @@ def _keyed_link(
     ) -> tuple[PyTree, Any]:
         check_floats(updates, name)
         count, stored = state
-        leaves, structure = jax.tree.flatten(updates)
+        leaves, structure = flatten(updates)
         source = keys.stream(keys.per_device(stored, block_axis), tag, count)
         updates = structure.unflatten(transform(leaves, source, block_axis))
         return updates, state_type(count + 1, stored)

@@ -10,7 +10,7 @@ from jax import lax
 
 from shbjax._base import draws, keys
 from shbjax._base.keys import KeyLike, Tag
-from shbjax._base.trees import PyTree, is_narrow, shapes_of, widen
+from shbjax._base.trees import PyTree, flatten, is_narrow, shapes_of, widen
 
 
 def _rounded(wide: jax.Array, dtype: Any) -> jax.Array:
@@ -28,7 +28,7 @@ def compensate(moves: PyTree, like: PyTree, master: PyTree, params: PyTree) -> t
 
     Returns the updates, which take a 16-bit leaf to its rounded master, and the new master.
     """
-    steps, structure = jax.tree.flatten(moves)
+    steps, structure = flatten(moves)
     masters = structure.flatten_up_to(master)
     points = masters if params is None else structure.flatten_up_to(params)
     updates = []
@@ -75,7 +75,7 @@ def apply_updates(params: PyTree, updates: PyTree, *, key: KeyLike, step: Any = 
 @jax.jit
 def _apply_at_random(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
     wide = optax.apply_updates(jax.tree.map(widen, params), jax.tree.map(widen, updates))
-    leaves, structure = jax.tree.flatten(params)
+    leaves, structure = flatten(params)
     narrow = [leaf for leaf in leaves if is_narrow(leaf)]
     words = iter(draws.random_words(source, shapes_of(narrow))(narrow))
     return structure.unflatten(

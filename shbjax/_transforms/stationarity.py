@@ -56,7 +56,8 @@ class WatchState(NamedTuple):
 def _check_test(test: Any) -> None:
     if isinstance(test, type) or not isinstance(test, Test):
         raise TypeError(
-            f"test must be an instance of DriftTest, DistanceTest or InnerProductTest, not {test!r}."
+            f"test must be an instance of DriftTest, DistanceTest or InnerProductTest, "
+            f"not {test!r}."
         )
 
 

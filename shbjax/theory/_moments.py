@@ -73,7 +73,8 @@ def measure_oracle(
     """Measures a stochastic gradient `oracle(key)` against the true one, in O(d) memory.
 
     >>> g = shbjax.value_and_grad(jnp.sum, shbjax.SPSA(0.1))
-    >>> found = shbjax.theory.measure_oracle(lambda key: g(jnp.zeros(5), key=key)[1], jnp.ones(5), key=0)
+    >>> oracle = lambda key: g(jnp.zeros(5), key=key)[1]
+    >>> found = shbjax.theory.measure_oracle(oracle, jnp.ones(5), key=0)
     >>> round(found.variance / 10)
     2
     """
@@ -96,10 +97,10 @@ def measure_oracle(
         return jax.tree.map(jnp.add, sums, errors), [inner(error, error) for error in errors]
 
     zeros = [jax.tree.map(jnp.zeros_like, truth)] * 2
-    sums, squares = jax.lax.scan(add, zeros, jnp.arange(num_samples))
+    sums, rows = jax.lax.scan(add, zeros, jnp.arange(num_samples))
     means = jax.tree.map(lambda total: total / num_samples, sums)
     offsets = [float(inner(mean, mean)) for mean in means]
-    squares = np.asarray(squares, np.float64)
+    squares = np.asarray(rows, np.float64)
     before, after = (squares.mean(axis=1) - offsets) * num_samples / (num_samples - 1)
     return Moments(
         bias=float(max(offsets[1] - after / num_samples, 0)) ** 0.5,
