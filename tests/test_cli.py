@@ -142,6 +142,7 @@ def test_a_resaved_news_file_reads_the_same(tmp_path, news, resave):
         (lambda text: text.replace("shares", "likes"), "no 'shares' column"),
         (lambda text: text.replace(", ", ";").replace(".", ","), "Data row 1 .* decimal point"),
         (lambda text: text[:-20], "Data row 200"),
+        (lambda text: text + "Total, 9, 9, 9, 9, 9\n", "Data row 201 .* totals"),
     ],
 )
 def test_a_bad_news_file_is_explained_before_any_work(tmp_path, news, damage, message):

@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -304,7 +305,7 @@ def test_a_killed_process_resumes_exactly(tmp_path):  # qiskit-aqua 677
         spy = t.Spy(lambda x: os._exit(0) if len(spy.points) > 163 else t.rough(x))
         t.solve(spy, checkpoint=sys.argv[1], checkpoint_every=0)
     """
-    finish(start_python(code, path := tmp_path / "search.npz", cwd=__file__.rpartition("test_")[0]))
+    finish(start_python(code, path := tmp_path / "search.npz", cwd=Path(__file__).parent))
     result, whole = solve(spy := Spy(), checkpoint=path), solve()
     assert (result.x.tolist(), result.fun, len(spy.points)) == (whole.x.tolist(), whole.fun, 237)
     saved = path.read_bytes()
@@ -419,3 +420,10 @@ def test_calibration_sets_the_radius_by_the_noise_but_within_a_period():
     assert gains(lambda x: -jnp.cos(x), 1.0).radius < 2.5
     with pytest.raises(ValueError, match="flat, linear or pure noise"):
         gains(lambda x: 0 * x, 0.0)
+
+
+def test_a_checkpoint_of_format_1_opens():
+    minimizer = Minimizer(np.zeros(3), budget=400, key=0)
+    minimizer.restore(Path(__file__).parent / "data" / "minimize-format-1.npz")
+    assert (minimizer.nfev, minimizer.result().nit, len(minimizer.ask())) == (206, 20, 5)
+    assert bowl(solve(resume=minimizer.result()).x) < 1e-3

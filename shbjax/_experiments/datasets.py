@@ -55,6 +55,12 @@ def online_news(path: Path, rows: int | None = None) -> Split:
             f"The first line of {path} names no 'shares' column. Give UCI's "
             "OnlineNewsPopularity.csv, with the column names on its first line."
         )
+    odd = table.url[~table.url.str.contains("/", na=False)] if "url" in table else table[:0]
+    if 0 < len(odd) < len(table) / 2:
+        raise DataError(
+            f"Data row {odd.index[0] + 1} of {path} has {odd.iloc[0]!r} for its url, so it is not "
+            "an article. Remove rows of totals or notes."
+        )
     unused = [n for n in table if n in ("url", "timedelta", "") or n.startswith("unnamed:")]
     text = table.drop(columns=unused)
     numbers = text.apply(pandas.to_numeric, errors="coerce")
