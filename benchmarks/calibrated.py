@@ -10,19 +10,19 @@ from shbjax.schedules import power_decay
 PROBLEM = shbjax.problems.hilbert_logsumexp()
 
 
-def decrease(seed, steps, rate, radius, masked, probed):
+def decrease(seed, steps, rate, radius, masked, probed, momentum=0.9):
     links = [shbjax.block_update(shbjax.Bernoulli(0.2), key=seed)] * masked
-    optimizer, start = optax.chain(*links, shbjax.heavy_ball(rate, 0.9)), PROBLEM.init(seed)
+    optimizer, start = optax.chain(*links, shbjax.heavy_ball(rate, momentum)), PROBLEM.init(seed)
     spsa = shbjax.SPSA(radius, blocks=shbjax.Bernoulli(0.2) if probed else None)
     result = shbjax.run(PROBLEM.fun, optimizer, start, num_steps=steps, key=seed, estimator=spsa)
     return float(PROBLEM.fun(start) - PROBLEM.fun(result.params))
 
 
-def calibrated(seed, masked, probed):
-    gains = shbjax.calibrate(
-        PROBLEM.fun, PROBLEM.init(seed), key=seed, mask_rate=0.2 if masked else 1
-    )
-    return decrease(seed, 50, gains.learning_rate, gains.radius, masked, probed), *gains[3::2]
+def calibrated(seed, masked, probed, momentum=0.9):
+    options = {"key": seed, "mask_rate": 0.2 if masked else 1, "momentum": momentum}
+    gains = shbjax.calibrate(PROBLEM.fun, PROBLEM.init(seed), **options)
+    fall = decrease(seed, 50, gains.learning_rate, gains.radius, masked, probed, momentum)
+    return fall, gains.curvature, gains.num_evaluations
 
 
 def main():
@@ -34,6 +34,7 @@ def main():
         "full updates": (False, False),
         "20% blocks perturbed": (False, True),
         "20% blocks masked afterwards": (True, False),
+        "20% blocks masked afterwards, no momentum": (True, False, 0.0),
     }
     for name, case in cases.items():
         fall, trace, cost = np.median([calibrated(seed, *case) for seed in range(5)], axis=0)

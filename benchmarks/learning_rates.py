@@ -3,7 +3,7 @@
 python benchmarks/learning_rates.py [quality] [cost]
 
 Each problem's three rates are centred on cosine decay's best, found on other seeds, and lowered
-until cosine decay trains at all three. That is the range that favours cosine decay the most.
+until cosine decay trains at all three.
 """
 
 import sys

@@ -17,13 +17,16 @@ def write(num_paths: int, num_steps: int, out: Path) -> str:
     # Almost sure convergence at a rate means that this tends to zero on every path.
     scaled = np.maximum.accumulate((gaps * steps**rate)[:, ::-1], axis=1)[:, ::-1]
     figure, [(left, right)] = output.figure(1, 2, (5.4, 3.8))
-    plot.paths(gaps[:20], ax=left, steps=steps, color="#999999", alpha=0.3, label="20 paths")
+    plot.paths(gaps[:3], ax=left, steps=steps, color="#999999", alpha=0.3, label="three paths")
     label = f"median and 10% to 90%: fitted rate {fit.rate:.2f}"
     plot.band(gaps, ax=left, steps=steps, color="#D55E00", label=label, zorder=3)
     guide = gaps[:, 0].max() * (steps / steps[0]) ** -rate
     left.plot(steps, guide, "k--", label=f"guaranteed rate {rate:.2g}")
     label = f"median and range of all {num_paths} paths"
-    plot.band(scaled, ax=right, steps=steps, between=(0, 1), color="#D55E00", label=label)
+    half = len(steps) // 2  # near the end, "later" covers too few steps to mean much
+    plot.band(
+        scaled[:, :half], ax=right, steps=steps[:half], between=(0, 1), color="#D55E00", label=label
+    )
     left.set(xscale="log", yscale="log", ylabel="gap", ylim=(np.quantile(gaps, 0.002), None))
     right.set(xscale="log", yscale="log", ylabel=f"largest later gap times t^{rate:.2g}")
     left.legend(loc="lower left")
