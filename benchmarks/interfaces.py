@@ -211,11 +211,12 @@ def minimize_and_command_line():
             "ours": lambda x0=x0, n=budget: shbjax.minimize(free, x0, budget=n, key=0).x,
             "Qiskit": lambda x0=x0, n=budget: Qiskit((n - 51) // 2).minimize(free, x0).x,
         }
-        cold, warm = interleaved(jobs, 5)
+        if size > 1000:  # Qiskit allocates a d by d matrix
+            del jobs["Qiskit"]
+        cold, warm = interleaved(jobs, 5 if size <= 1000 else 1)
+        versus = f"{ratio(warm['ours'], warm['Qiskit']):.2f}" if "Qiskit" in jobs else ""
         own = 1e6 * np.median(warm["ours"]) / budget
-        print_row(
-            size, f"{own:,.0f}", f"{ratio(warm['ours'], warm['Qiskit']):.2f}", f"{cold['ours']:.1f}"
-        )
+        print_row(size, f"{own:,.0f}", versus, f"{cold['ours']:.1f}")
 
     print_header("`shbjax compare --methods SHB`, d", "steps", "whole command, s")
     for blocks, size, steps in (

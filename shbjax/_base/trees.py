@@ -1,7 +1,7 @@
 """Small helpers on pytrees and their dtypes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,11 +41,24 @@ def widen(array: Any) -> jax.Array:
     return jnp.asarray(array, jnp.float32 if is_narrow(array) else None)
 
 
+def merged_by_shape(arrays: Iterable[jax.Array], combine: Any = jnp.add) -> list[jax.Array]:
+    """Combines arrays of equal shape elementwise, ahead of a reduction over all of them.
+
+    Models repeat a few shapes, and a reduction costs far more to compile than an addition.
+    """
+    merged: dict[Any, jax.Array] = {}
+    for array in arrays:
+        kind = array.shape, array.dtype
+        merged[kind] = combine(merged[kind], array) if kind in merged else array
+    return list(merged.values())
+
+
 def inner(left: PyTree, right: PyTree, axis_name: str | None = None) -> jax.Array:
     """The inner product of two trees in at least float32, summed over a named axis if given."""
     pairs = zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True)
     dtype = wide_dtype(*jax.tree.leaves((left, right)))
-    sums = [jnp.sum(jnp.asarray(a, dtype) * jnp.asarray(b, dtype)) for a, b in pairs]
+    products = (jnp.asarray(a, dtype) * jnp.asarray(b, dtype) for a, b in pairs)
+    sums = [jnp.sum(part) for part in merged_by_shape(products)]
     total = jnp.sum(jnp.stack(sums)) if sums else jnp.zeros((), dtype)
     return total if axis_name is None else jax.lax.psum(total, axis_name)
 

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from shbjax._base.draws import Draw
 from shbjax._base.keys import Stream
 from shbjax._base.tracing import while_loop
-from shbjax._base.trees import flat_indices, select, shapes_of, total_size, widen
+from shbjax._base.trees import flat_indices, merged_by_shape, select, shapes_of, total_size, widen
 from shbjax._estimators.blocks import weighted
 from shbjax._estimators.probing import Estimate, Leaves, Prober, Probing, Slope
 
@@ -78,12 +78,13 @@ def _next_coordinate(leaves: Leaves, block: Draw | None, after: jax.Array) -> ja
     if block is None:
         return after + 1
     shapes = shapes_of(leaves)
-    found = jnp.int32(total_size(shapes))
+    none, candidates = jnp.int32(total_size(shapes)), []
     for leaf, index, weight in zip(leaves, flat_indices(shapes), block(leaves), strict=True):
         # Reading the leaf makes the search follow its sharding. A NaN leaf gives a NaN value.
         later = (weight != 0) & (index > after) & ~jnp.isnan(leaf)
-        found = jnp.minimum(found, jnp.min(index, where=later, initial=total_size(shapes)))
-    return found
+        candidates.append(jnp.where(later, index, none))
+    least = [jnp.min(part, initial=none) for part in merged_by_shape(candidates, jnp.minimum)]
+    return jnp.min(jnp.stack([none, *least]))
 
 
 @jax.jit

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shbjax._base.trees import PyTree, is_narrow, widen
+from shbjax._base.trees import PyTree, is_narrow, merged_by_shape, widen
 
 #: Probes that agree to rounding are harmless at a flat or symmetric point. They count as blind
 #: only if the rounding could hide a slope at least this large.
@@ -19,7 +19,7 @@ def excess(params: PyTree, radius: Any = None) -> jax.Array:
     With a radius, it is positive if adding the radius may leave a coordinate unchanged. A 16-bit
     leaf is judged by its mean magnitude, since trained weights always have a few large outliers.
     """
-    sums = []
+    overs, sums = [], []
     for leaf in jax.tree.leaves(params):
         if not jnp.size(leaf):
             continue
@@ -30,6 +30,8 @@ def excess(params: PyTree, radius: Any = None) -> jax.Array:
         else:
             limit = jnp.asarray(radius, size.dtype) * (2 / float(info.eps))
             over = jnp.maximum(jnp.mean(size) if is_narrow(leaf) else size, limit) - limit
+        overs.append(over)
+    for over in merged_by_shape(overs):
         if over.ndim == 1 and over.size <= 64:  # under vmap, short rows sum faster as a product
             over = over @ jnp.ones_like(over)
         sums.append(jnp.sum(over).astype(jnp.float32))
