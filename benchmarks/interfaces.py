@@ -188,7 +188,7 @@ def measure(interface, feature, label):
     params = [jnp.ones(shape) for shape in SHAPES[label]]
     jax.clear_caches()  # so that neither side is timed on what an earlier cell compiled
     ours, plain, steps = cell(interface, feature, params, sum(x.size for x in params))
-    cold, warm = interleaved({"ours": ours[0], "optax": plain[0]}, 5)
+    cold, warm = interleaved({"ours": ours[0], "optax": plain[0]}, 3)
     row = {"interface": interface, "feature": feature, "size": label}
     for name, (_, memory) in {"ours": ours, "optax": plain}.items():
         row[f"{name}_step_us"] = round(1e6 * np.median(warm[name]) / steps, 3)

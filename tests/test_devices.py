@@ -73,7 +73,7 @@ def test_other_shapes_shard_without_a_gather(shape):
 
 
 def test_a_sharded_run_compiles_once(compilations):
-    optimizer, x = heavy_ball(0.01), jax.device_put(jnp.zeros((4, 64)), BY_BLOCK)
+    optimizer, x = heavy_ball(1e-5), jax.device_put(jnp.zeros((4, 64)), BY_BLOCK)
     shbjax.run(bowl, optimizer, x, num_steps=1, key=0, estimator=SPSA(0.1))
     compilations.clear()
     shbjax.run(bowl, optimizer, x, num_steps=100, key=0, estimator=SPSA(0.1))

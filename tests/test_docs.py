@@ -19,6 +19,7 @@ import pytest
 import shbjax
 from shbjax._cli import main
 
+pytestmark = pytest.mark.docs
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FINDER = doctest.DocTestFinder()
@@ -75,7 +76,6 @@ def test_the_reference_is_current():
     assert (ROOT / "docs" / "api.md").read_text() == generated, "run python docs/generate_api.py"
 
 
-@pytest.mark.notebook
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks(path):
     notebook = nbclient.execute(nbformat.read(path, as_version=4), timeout=300)

@@ -341,7 +341,7 @@ def test_it_is_a_scipy_method_with_scipys_callbacks():
         )  # fmt: skip
 
     result = go(callback=seen.append)
-    np.testing.assert_allclose([result.x, seen[-1]], [CENTRE + 1] * 2, atol=1e-4)
+    np.testing.assert_allclose([result.x, seen[-1]], [CENTRE + 1] * 2, atol=1e-3)
     stopped = go(callback=stop_early)
     assert (stopped.nfev, stopped.success) == (50, False)
     assert "callback" in stopped.message

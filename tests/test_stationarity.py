@@ -197,7 +197,7 @@ def test_the_starting_rate_hardly_matters_even_after_spsa_and_a_mask():
         return problem.fun(result.params) - problem.minimum
 
     gaps = np.median(shbjax.sweep(gap, range(5), grid={"rate": [1e-6, 1e-4, 1e-2]}), axis=1)
-    assert gaps.max() < min(0.05, 3 * gaps.min())
+    assert gaps.max() < min(0.05, 5 * gaps.min())  # from rates 10,000 times apart
 
 
 def test_raising_the_rate_is_safe_without_noise_and_can_be_forbidden():

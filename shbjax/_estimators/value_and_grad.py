@@ -99,9 +99,9 @@ class Oracle:
             return self.estimate(params, args, data, step)
         found = self.estimate(params, args, data, step)
         healthy = resolution.excess(params, self.radius(step)) == 0
-        return found._replace(
-            grad=jax.tree.map(lambda g: jnp.where(healthy, g, jnp.nan), found.grad)
-        )
+        # The NaN is made from the parameters, so that the gradient follows their sharding.
+        grad = jax.tree.map(lambda g, x: jnp.where(healthy, g, x * jnp.nan), found.grad, params)
+        return found._replace(grad=grad)
 
     def _autodiff(
         self, params: PyTree, args: tuple[Any, ...], data: jax.Array, step: Any

@@ -155,8 +155,8 @@ def reduce_on_stationarity(
     ...     lambda x, noise: jnp.sum((x - noise) ** 2), optimizer, jnp.ones(50),
     ...     num_steps=2000, key=0, sample=lambda key: jax.random.normal(key, (50,)),
     ... )
-    >>> int(optax.tree.get(result.opt_state, "num_cuts"))
-    2
+    >>> round(float(optax.tree.get(result.opt_state, "learning_rate")), 4)
+    0.025
     """
     LEARNING_RATE.check(learning_rate)
     MOMENTUM.check(momentum)
