@@ -190,12 +190,6 @@ def integers(source: Stream, shape: tuple[int, ...], stop: int) -> jax.Array:
     return (words % np.uint32(stop)).astype(jnp.int32)
 
 
-@jax.jit(static_argnums=1)
-def random_words(source: Stream, shapes: Shapes) -> Draw:
-    """Thirty-two random bits for each coordinate."""
-    return Partial(_unpool, _word_pools(source, shapes, 1))
-
-
 def _to_normal(words: jax.Array) -> jax.Array:
     centred = lax.bitcast_convert_type(words, jnp.int32) >> 7 | 1  # odd, and within +-2**24
     return np.float32(math.sqrt(2)) * lax.erf_inv(centred.astype(jnp.float32) * 2.0**-24)

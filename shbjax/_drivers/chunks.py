@@ -21,8 +21,8 @@ _MAX_ROWS, _MAX_ROW_BYTES = 4096, 2**22
 _SMALL_STATE_BYTES = 2**27
 _FAILURES = Status.NON_FINITE, Status.RADIUS_LOST
 
-#: Compiler options for `jax.jit` under which XLA's CPU backend perturbs each layer just before it
-#: is used, so that an SPSA step holds no copy of the parameters. `run` uses them by itself.
+#: Compiler options for `jax.jit` under which XLA's CPU backend perturbs layers shortly before they
+#: are used, so that an SPSA step holds less than a copy of them. `run` uses them by itself.
 LOW_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 

@@ -134,10 +134,12 @@ def run(
         step = loop.stepper(plan, guarded=True, lanes=True)
         state, rows = loop.advance(plan, step, state, args, num_steps, num_rows)
         return finish(state._replace(history=rows))
+    handed = [state]
+    del state  # so that the first state is freed as soon as the loop has its own
     try:
         result = run_in_chunks(
             plan,
-            state,
+            handed.pop(),
             jax.tree.map(jnp.asarray, args),
             num_steps,
             donate=donate,

@@ -8,9 +8,9 @@ import numpy as np
 import optax
 from jax import lax
 
-from shbjax._base import draws, keys
+from shbjax._base import keys
 from shbjax._base.keys import KeyLike, Tag
-from shbjax._base.trees import PyTree, flatten, is_narrow, shapes_of, widen
+from shbjax._base.trees import PyTree, flatten, is_narrow, widen
 
 
 def _rounded(wide: jax.Array, dtype: Any) -> jax.Array:
@@ -76,9 +76,10 @@ def apply_updates(params: PyTree, updates: PyTree, *, key: KeyLike, step: Any = 
 def _apply_at_random(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
     wide = optax.apply_updates(jax.tree.map(widen, params), jax.tree.map(widen, updates))
     leaves, structure = flatten(params)
-    narrow = [leaf for leaf in leaves if is_narrow(leaf)]
-    words = iter(draws.random_words(source, shapes_of(narrow))(narrow))
-    return structure.unflatten(
-        _round_at_random(new, old.dtype, next(words)) if is_narrow(old) else new
-        for old, new in zip(leaves, jax.tree.leaves(wide), strict=True)
-    )
+    rounded = jax.tree.leaves(wide)
+    for i, leaf in enumerate(leaves):
+        if is_narrow(leaf):
+            # One hash a coordinate fuses into the update; shared ones would need a buffer.
+            words = jax.random.bits(source.generator(i), leaf.shape, jnp.uint32)
+            rounded[i] = _round_at_random(rounded[i], leaf.dtype, words)
+    return structure.unflatten(rounded)
