@@ -4,10 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shbjax import plot, problems, schedules, theory
-from shbjax._drivers.checkpoint import CheckpointError
 from shbjax._drivers.compiled import LOW_MEMORY
 from shbjax._drivers.progress import Interrupted
-from shbjax._drivers.result import Result, Status
+from shbjax._drivers.result import FailedRunWarning, Result, Status
 from shbjax._drivers.run import run
 from shbjax._drivers.summaries import labelled, quantiles
 from shbjax._drivers.sweep import sweep
@@ -26,6 +25,7 @@ from shbjax._minimize.calibrate import Gains, calibrate
 from shbjax._stationarity.distance import DistanceTest
 from shbjax._stationarity.drift import DriftTest
 from shbjax._stationarity.inner_product import InnerProductTest
+from shbjax._storage.files import CheckpointError
 from shbjax._transforms.estimate_gradient import estimate_gradient
 from shbjax._transforms.heavy_ball import heavy_ball
 from shbjax._transforms.randomized import block_update, gradient_noise
@@ -44,6 +44,7 @@ __all__ = [
     "ContiguousBlock",
     "DistanceTest",
     "DriftTest",
+    "FailedRunWarning",
     "FiniteDifference",
     "Gains",
     "InnerProductTest",

@@ -10,10 +10,10 @@ import click
 import jax
 
 from shbjax._base.checks import LEARNING_RATE, RADIUS, RATE, SNR, Setting
-from shbjax._drivers.checkpoint import CheckpointError
 from shbjax._experiments import compare as comparison
 from shbjax._experiments import convergence_paper, heavy_ball_paper, theorem6, trials
 from shbjax._experiments.datasets import DataError
+from shbjax._storage.files import CheckpointError
 
 _COUNT = click.IntRange(min=1)
 

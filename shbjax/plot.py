@@ -25,13 +25,24 @@ def _literal(text: Any) -> str:
     return " " + text if text.startswith("_") else text
 
 
+def _values_of(runs: Result) -> np.ndarray:
+    """The values, NaN from where each run failed. Any other run keeps its last finite value."""
+    values, steps = np.array(runs.values, np.float64), np.asarray(runs.history["step"])
+    known = np.where(np.isfinite(values), np.arange(values.shape[-1]), 0)
+    held = np.take_along_axis(values, np.maximum.accumulate(known, axis=-1), axis=-1)
+    failed_at = np.asarray(runs.diverged_at)[..., None]
+    return np.where(
+        (failed_at < 0) | (steps < failed_at), held, np.where(steps > failed_at, np.nan, values)
+    )
+
+
 def _curves(runs: Any, steps: Any, minimum: float | None, ax: Any) -> tuple[Any, Any, Any]:
     """The steps, a row of values for each run (NaN once it has failed), and which failed."""
     name, failed = "value", None
     if isinstance(runs, Result):
         name = "objective" if "value" in runs.history else "mean of probes"
         steps, failed = np.atleast_2d(runs.history["step"])[0], np.ravel(runs.diverged_at) >= 0
-        runs = runs.values
+        runs = _values_of(runs)
     values = np.atleast_2d(np.array(runs, np.float64)) - (minimum or 0)
     if values.ndim != 2:
         raise ValueError(
@@ -41,9 +52,6 @@ def _curves(runs: Any, steps: Any, minimum: float | None, ax: Any) -> tuple[Any,
     values[~np.isfinite(values)] = np.nan
     if failed is None:
         failed = np.isnan(values[:, -1])
-    for row in np.flatnonzero(~failed):  # a run that its stop rule ended keeps its last value
-        known = np.flatnonzero(~np.isnan(values[row]))
-        values[row, known[-1] :] = values[row, known[-1]]
     ax.set_xlabel("step")
     ax.set_ylabel(name if minimum is None else f"{name} minus minimum")
     if minimum is not None:
@@ -71,6 +79,7 @@ def band(
     minimum: float | None = None,
     between: tuple[float, float] = (0.1, 0.9),
     label: str | None = None,
+    higher_is_better: bool = False,
     **style: Any,
 ) -> Any:
     """The median over seeds, in a band between two quantiles. A cross marks each divergence.
@@ -82,13 +91,17 @@ def band(
         minimum: Subtract this, and use a logarithmic scale.
         between: The band's quantiles. Diverged runs count as the worst.
         label: For the legend, which also counts the diverged runs.
+        higher_is_better: The values are scores, such as accuracies, so the worst are the lowest.
         **style: Passed to `ax.plot`, such as `color`.
     """
     ax = _axes(ax)
     steps, values, failed = _curves(runs, steps, minimum, ax)
-    low, median, high = quantiles(values, [between[0], 0.5, between[1]], axis=0)
+    levels = [between[0], 0.5, between[1]]
+    low, median, high = quantiles(values, levels, axis=0, higher_is_better=higher_is_better)
     (line,) = ax.plot(steps, median, **style)
-    high = np.minimum(high, np.fmax.reduce(values, axis=0))  # up to the worst run that is left
+    # The band reaches the worst run that is left.
+    low = np.maximum(low, np.fmin.reduce(values, axis=0))
+    high = np.minimum(high, np.fmax.reduce(values, axis=0))
     ax.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     return _finish(ax, line, label, steps, values, failed)
 
@@ -118,6 +131,7 @@ def heat_map(
     ax: Any = None,
     minimum: float | None = None,
     label: str = "final value",
+    higher_is_better: bool = False,
 ) -> Any:
     """The median final value over seeds, on a grid of two settings.
 
@@ -129,12 +143,10 @@ def heat_map(
         ax: The axes to draw on; by default, new ones.
         minimum: Subtract this, and use a logarithmic scale.
         label: For the colour bar.
+        higher_is_better: As in `band`.
     """
     if isinstance(runs, Result):
-        values = np.asarray(runs.values, np.float64)
-        last = np.maximum(np.isfinite(values).sum(axis=-1, keepdims=True) - 1, 0)
-        final = np.take_along_axis(values, last, axis=-1)[..., 0]
-        runs = np.where(np.asarray(runs.diverged_at) >= 0, np.nan, final)
+        runs = np.where(np.asarray(runs.diverged_at) >= 0, np.nan, _values_of(runs)[..., -1])
     final = np.asarray(runs, np.float64) - (minimum or 0)
     if len(grid) != 2 or final.shape[:-1] != tuple(map(len, grid.values())):
         raise ValueError(
@@ -142,7 +154,8 @@ def heat_map(
             f"but got {list(grid)} and {final.shape}. Index away any other axes."
         )
     ax = _axes(ax)
-    median = np.ma.masked_invalid(quantiles(final, 0.5, axis=-1))
+    median = quantiles(final, 0.5, axis=-1, higher_is_better=higher_is_better)
+    median = np.ma.masked_invalid(median)
     logarithmic = minimum is not None and (median.compressed() > 0).any()
     if logarithmic:  # a gap that rounds to zero or below is the best, not a hole
         median = np.ma.maximum(median, median[median > 0].min())

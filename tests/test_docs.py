@@ -42,6 +42,7 @@ def test_docstrings(test):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
+@pytest.mark.filterwarnings("ignore::shbjax.FailedRunWarning")  # some examples show a failure
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples(page, tmp_path, monkeypatch):
     """A page's examples share one namespace, and assert what the text says of them."""

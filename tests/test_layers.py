@@ -9,7 +9,7 @@ import shbjax
 
 LAYERS = [
     {"_base"},
-    {"_estimators", "_stationarity", "schedules"},
+    {"_estimators", "_stationarity", "_storage", "schedules"},
     {"_transforms"},
     {"_drivers"},
     {"_minimize"},

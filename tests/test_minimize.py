@@ -247,7 +247,7 @@ def test_a_second_call_compiles_nothing(compilations, compiled):
 
 def test_memory_is_linear_in_a_large_dimension():
     minimizer = Minimizer(np.zeros(50_000), budget=2000, key=0)
-    assert sum(array.size for array in minimizer._snapshot()[1].values()) < 70 * 50_000
+    assert sum(array.size for array in minimizer._snapshot().values()) < 70 * 50_000
 
 
 def test_a_bad_tell_changes_nothing():

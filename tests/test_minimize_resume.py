@@ -37,7 +37,8 @@ def test_a_killed_process_resumes_exactly(tmp_path):  # qiskit-aqua 677
     """
     finish(start_python(code, path := tmp_path / "search.npz", cwd=Path(__file__).parent))
     result, whole = solve(spy := Spy(), checkpoint=path), solve()
-    assert (result.x.tolist(), result.fun, len(spy.points)) == (whole.x.tolist(), whole.fun, 237)
+    # 237 were left, and one more shows that this function gives the values of the other.
+    assert (result.x.tolist(), result.fun, len(spy.points)) == (whole.x.tolist(), whole.fun, 238)
     saved = path.read_bytes()
     with pytest.raises(shbjax.CheckpointError, match="another problem"):
         solve(key=1, checkpoint=path)

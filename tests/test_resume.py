@@ -14,7 +14,7 @@ import pytest
 from support import bowl, finish, start_python
 
 import shbjax
-from shbjax._drivers import checkpoint
+from shbjax._storage import files
 
 HERE = Path(__file__).parent
 OPTIMIZER = optax.chain(
@@ -73,7 +73,7 @@ def test_a_run_survives_sigkill(tmp_path):
         rows, deadline = 0, time.monotonic() + 120
         while rows < 2 and time.monotonic() < deadline and process.poll() is None:
             time.sleep(0.02)
-            rows = len([*checkpoint.read(path, "run")[1].values()][-1]) if path.exists() else 0
+            rows = int(files.read(path, "run")[1]["result.step"]) // 7 if path.exists() else 0
         process.kill()
     assert rows >= 2
     assert_equal(go(150, fun=slow_loss, checkpoint=path), go(150, fun=slow_loss))
@@ -183,7 +183,7 @@ def test_sweeps_refuse_other_checkpoints(tmp_path, saved):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    checkpoint.write(path := tmp_path / "f", {"kind": "run", "format_version": 2}, {})
+    files.write(path := tmp_path / "f", {"kind": "run", "format_version": 3}, {})
     assert_refused(path, path.read_bytes(), "Upgrade shbjax", lambda **k: go(1, **k))
 
 

@@ -248,6 +248,17 @@ def test_a_converged_run_is_not_thrown_back_out(momentum):
     assert shbjax.sweep(one, range(40))[:, 1500:].max() < 1e-6
 
 
+def test_steep_walls_throw_no_run_out():
+    def cosh(x):
+        return jnp.sum(np.geomspace(1e-3, 1, 20, dtype=np.float32) * (jnp.cosh(x) - 1))
+
+    def one(key):
+        optimizer, x = reduce_on_stationarity(1e-2, 0.5), jax.random.normal(key, (20,))
+        return run(cosh, optimizer, x, num_steps=2000, key=key).values
+
+    assert shbjax.sweep(one, range(1000, 1200))[:, 150:].max() < 1.5
+
+
 def test_a_schedule_is_multiplied_by_the_cuts():
     schedule = shbjax.schedules.power_decay(0.1, 0.3)
     history = train(reduce_on_stationarity(schedule, test=DistanceTest())).history

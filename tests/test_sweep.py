@@ -8,7 +8,7 @@ import pytest
 from support import bowl
 
 import shbjax
-from shbjax._drivers import sweep as module
+from shbjax._drivers.sweep_job import SweepJob
 
 KEYS = jax.random.split(jax.random.key(0), 7)
 
@@ -59,6 +59,7 @@ def test_the_draws_are_identical_on_every_route():
         np.testing.assert_array_equal(route(KEYS[:4]), alone)
 
 
+@pytest.mark.filterwarnings("ignore::shbjax.FailedRunWarning")  # at the high rates
 def test_every_setting_can_be_a_grid_axis():  # optax 577, 932
     grid = {
         "snr_db": [0, 30],
@@ -74,9 +75,9 @@ def test_every_setting_can_be_a_grid_axis():  # optax 577, 932
         assert_same(pick(results, *index, 1), experiment(KEYS[1], **point))
 
 
-def test_one_trace_and_one_compilation(compilations):
+def test_one_trace_a_call_and_one_compilation(compilations):
     chex.clear_trace_counter()
-    fn = chex.assert_max_traces(lambda key, a: a * jax.random.normal(key), n=1)
+    fn = chex.assert_max_traces(lambda key, a: a * jax.random.normal(key), n=2)
     keys = np.asarray(jax.random.key_data(KEYS))
     compilations.clear()
     first = shbjax.sweep(fn, keys, grid={"a": [1.0, 2.0]}, batch_size=4)
@@ -103,15 +104,19 @@ def test_large_runs_are_batched_by_their_memory():
     def large(key):
         return jax.lax.fori_loop(0, 2, lambda _, x: x + 1, jax.random.normal(key, (10**7,)))[0]
 
-    traced = module._Traced(large, KEYS[0], {})
-    assert 4e7 <= traced.bytes <= 1e9
-    assert module._batch_size(None, 64, jax.devices(), traced.bytes, False) == 4
+    keys = jax.random.split(KEYS[0], 64)
+    assert SweepJob(large, keys, {}, None, None, False).size == 4
+    data = np.zeros(10**7, np.float32)  # which all runs share
+    assert (
+        SweepJob(lambda key: jax.lax.reduce_max(data, (0,)), keys, {}, None, None, False).size == 64
+    )
 
 
 @pytest.fixture(scope="module")
 def mixed():
     grid = {"rate": [0.01, 1e3], "momentum": [0.0, 0.5, 1.5]}
-    return shbjax.sweep(experiment, KEYS[:3], grid=grid), grid
+    with pytest.warns(shbjax.FailedRunWarning, match="12 of 18 runs failed"):
+        return shbjax.sweep(experiment, KEYS[:3], grid=grid), grid
 
 
 def test_divergence_leaves_the_other_runs_alone(mixed):
@@ -129,6 +134,55 @@ def test_labels(mixed):
     assert found == mixed[0].history["probe_mean"][0, 1, 2, 7]
     with pytest.raises(ValueError, match="Pass the grid"):
         shbjax.labelled(mixed[0])
+
+
+def test_seeds_keep_their_names():
+    results = shbjax.sweep(lambda key: {"seed word": jax.random.key_data(key)[1]}, [100, 200])
+    table = shbjax.labelled(results).to_dataframe()
+    assert table.index.tolist() == table["seed word"].tolist() == [100, 200]
+    doubled = 2 * results["seed word"]
+    assert shbjax.labelled(doubled, seeds=[100, 200]).value.sel(seed=200) == 400
+    assert "seed" not in shbjax.labelled(doubled).coords
+    with pytest.raises(ValueError, match="Pass the seeds"):
+        shbjax.labelled(doubled, seeds=[1])
+
+
+@pytest.mark.parametrize("value", [10**10, -(2**31) - 1, 1e40, 1e-50])
+def test_a_grid_value_arrives_or_is_refused(value):
+    def sweep():
+        return shbjax.sweep(lambda key, a: a, [0], grid={"a": [1, value]})[1, 0]
+
+    with pytest.raises(ValueError, match="grid.'a'. holds .*jax_enable_x64"):
+        sweep()
+    with jax.enable_x64(True):
+        assert sweep() == value
+
+
+def test_so_do_the_args_of_run():
+    with pytest.raises(ValueError, match="args holds 10000000000"):
+        shbjax.run(jnp.multiply, optax.sgd(1), 0.0, num_steps=1, key=0, args=(np.int64(10**10),))
+
+
+def test_failures_rank_worst_among_scores():
+    accuracies = np.array([0.7, 0.8, 0.9, np.nan, np.nan])
+    found = shbjax.quantiles(accuracies, [0.1, 0.5, 0.875], axis=0, higher_is_better=True)
+    assert found.tolist() == pytest.approx([-np.inf, 0.7, 0.85])
+    ax = shbjax.plot.band(accuracies[:, None], ax=new_axes(), higher_is_better=True)
+    assert ax.lines[0].get_ydata() == [0.7]
+
+
+def test_plots_bridge_skipped_steps_and_end_at_a_blow_up():
+    def one(key, rate):
+        def fun(x, bad):
+            return jnp.where(bad, jnp.nan, bowl(x))
+
+        options = {"num_steps": 60, "key": key, "sample": lambda k: jax.random.uniform(k) < 0.1}
+        return shbjax.run(fun, optax.sgd(rate), jnp.zeros(2), **options)
+
+    good, bad = (jax.vmap(one, (0, None))(KEYS, rate) for rate in (0.01, 1.3))
+    assert np.isnan(good.values[:, 3:]).any() and np.isfinite(bad.params).all()
+    assert np.isfinite(shbjax.plot.band(good, ax=new_axes()).lines[0].get_ydata()[3:]).all()
+    assert shbjax.plot.band(bad, ax=new_axes()).lines[0].get_ydata()[-1] == np.inf
 
 
 def test_quantiles_are_numpys_until_they_meet_a_diverged_run():

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._base.tracing import concrete
+from shbjax._base.tracing import concrete, unchecked_floats
 from shbjax._base.trees import PyTree
 
 Scalar = float | jax.Array | np.ndarray
@@ -47,6 +47,7 @@ class Setting(NamedTuple):
 
 
 @jax.jit(static_argnums=0)
+@unchecked_floats()
 def _nan_unless(allowed: Callable[[Any], Any], value: Any) -> jax.Array:
     value = jnp.asarray(value).astype(float)
     return jnp.where(allowed(value), value, jnp.nan)
@@ -68,6 +69,24 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
         )
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, but is {value}.")
+
+
+def representable(name: str, value: Any) -> Any:
+    """The value, unless JAX's 32-bit mode would turn one of its numbers into quite another."""
+    if not isinstance(value, np.ndarray | np.generic | int | float):
+        return value
+    given = np.asarray(value)
+    if given.dtype.kind not in "iuf" or jax.dtypes.canonicalize_dtype(given.dtype) == given.dtype:
+        return value
+    with np.errstate(over="ignore"):
+        cast = given.astype(jax.dtypes.canonicalize_dtype(given.dtype))
+    changed = np.isinf(cast) != np.isinf(given) if given.dtype.kind == "f" else cast != given
+    if changed.any():
+        raise ValueError(
+            f"{name} holds {given[changed][0]}, which does not fit in {cast.dtype}. Turn on "
+            "jax_enable_x64" + (", or pass floats." if cast.dtype.kind != "f" else ", or rescale.")
+        )
+    return value
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

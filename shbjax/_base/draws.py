@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 
 from shbjax._base.keys import Stream
 from shbjax._base.packing import WORD, Draw, from_words, layout, unpool
-from shbjax._base.tracing import materialize, on_cpu
+from shbjax._base.tracing import fori_loop, materialize, on_cpu
 from shbjax._base.trees import Shapes, total_size
 
 _ONES = np.uint32(0xFFFFFFFF)
@@ -71,7 +71,7 @@ def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> 
 
     def refine(index: jax.Array, mask: jax.Array) -> jax.Array:
         for word, fair in enumerate(_quads(source.generator(8 * pool + index), count)):
-            place = (4 * index + word - 1).astype(jnp.uint32)
+            place = jnp.asarray(4 * index + word - 1).astype(jnp.uint32)
             mask = jnp.where((digits >> place) & 1, mask | fair, mask & fair)
             if word == 0:
                 start = jnp.where(fair >> 1 < remainder, _ONES, np.uint32(0))
@@ -81,7 +81,7 @@ def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> 
     mask, first = jnp.zeros(count, jnp.uint32), 0
     if not on_cpu():  # rates of 1/16 or more then leave the loop nothing to do
         mask, first = lax.optimization_barrier(refine(jnp.int32(1), refine(jnp.int32(0), mask))), 2
-    mask = lax.fori_loop(jnp.int32(first), passes, refine, mask)
+    mask = fori_loop(jnp.int32(first), passes, refine, mask)
     return jnp.where(rate < 1, mask, _ONES)
 
 

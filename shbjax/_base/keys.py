@@ -24,6 +24,7 @@ class Tag(enum.IntEnum):
     ROUNDING = 7
     DEVICE = 8
     START = 9
+    LINK = 10
 
 
 MAX_INDEX = 2**27

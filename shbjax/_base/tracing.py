@@ -1,6 +1,7 @@
 """Control flow that suits eager calls, `jit` and `vmap` alike."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 
 T = TypeVar("T")
 
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():  # the first import may itself be under `jit`
     _EAGER = jax.extend.core.get_opaque_trace_state()
 
 
@@ -20,19 +21,39 @@ def is_traced() -> bool:
     return jax.extend.core.get_opaque_trace_state() != _EAGER
 
 
+@contextlib.contextmanager
+def unchecked_floats() -> Iterator[None]:
+    """For code that makes NaN or infinity on the way, where JAX's debugging modes would raise."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+@contextlib.contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """JAX's default rules, whatever modes the user has chosen."""
+    promotion = jax.numpy_dtype_promotion("standard")
+    with unchecked_floats(), promotion, jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def on_cpu() -> bool:
     """Chooses between forms that agree. On a GPU, each loop or branch adds about 10 µs."""
     return jax.default_backend() == "cpu"
 
 
-def jit_when_eager(static_argnums: tuple[int, ...]) -> Callable[..., Any]:
-    """Compiles eager calls only. Under a transformation, static arguments may hold tracers."""
+def jit_for_tests(fun: Callable[..., T]) -> Callable[..., T]:
+    """Compiles `fun(test, axis, ...)` for eager calls, and remembers its trace where that is safe.
 
-    def decorate(fun: Callable[..., T]) -> Callable[..., T]:
-        compiled = jax.jit(fun, static_argnums=static_argnums)
-        return lambda *args: fun(*args) if is_traced() else compiled(*args)
+    Under a transformation, a test's settings may be tracers, or functions that have changed.
+    """
+    compiled = jax.jit(fun, static_argnums=(0, 1), inline=True)
 
-    return decorate
+    def call(test: Any, *args: Any) -> T:
+        ours = type(test).__module__.startswith("shbjax.")
+        plain = ours and all(isinstance(x, int | float) for x in vars(test).values())
+        return compiled(test, *args) if plain or not is_traced() else fun(test, *args)
+
+    return call
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -58,10 +79,45 @@ def _any_lane_rule(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array,
     return any_lane(jnp.any(flag, axis=0) if batched[0] else flag), False
 
 
-def only_when(due: jax.Array, make: Callable[[], T]) -> T:
+def manual_axes() -> tuple[str, ...]:
+    """The axes of the `pmap` or `shard_map` that the caller is under."""
+    return jax.sharding.get_abstract_mesh().manual_axes
+
+
+def _varying(leaf: Any) -> frozenset[str]:
+    kind = getattr(leaf, "manual_axis_type", None) or jax.typeof(leaf).manual_axis_type
+    return kind.varying
+
+
+def varying_as(tree: T, like: Any) -> T:
+    """The tree, marked as differing between the devices of a `shard_map` wherever `like` does."""
+
+    def mark(leaf: Any, other: Any) -> Any:
+        missing = _varying(other) - _varying(leaf)
+        return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree, like) if manual_axes() else tree
+
+
+def as_carry(body: Callable[[T], T], start: T) -> T:
+    """`start`, with the types that it has after many passes. `shard_map` needs them to agree."""
+    while manual_axes():
+        before, start = start, varying_as(start, jax.eval_shape(lambda x: body(x), start))
+        if all(a is b for a, b in zip(*map(jax.tree.leaves, (before, start)), strict=True)):
+            break
+    return start
+
+
+def zeros_as(make: Callable[[], T]) -> T:
+    """Zeros of the type of `make()`."""
+    like = jax.eval_shape(make)
+    return varying_as(jax.tree.map(jnp.zeros_like, like), like)
+
+
+def only_when(due: Any, make: Callable[[], T]) -> T:
     """`make()` if it is due, and otherwise zeros, at no cost."""
-    traced = jax.jit(make, inline=True)
-    return lax.cond(due, traced, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(traced)))
+    traced = jax.jit(lambda: make(), inline=True)
+    return lax.cond(due, traced, lambda: zeros_as(traced))
 
 
 def materialize(make: Callable[[], T]) -> T:
@@ -93,7 +149,12 @@ def _stack(items: list[T]) -> T:
 def while_loop(keep_going: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
     """`lax.while_loop` under a transformation, and a Python loop otherwise."""
     if is_traced():
-        return lax.while_loop(keep_going, body, carry)
+        return lax.while_loop(keep_going, body, as_carry(body, carry))
     while keep_going(carry):
         carry = body(carry)
     return carry
+
+
+def fori_loop(start: Any, stop: Any, body: Callable[[Any, T], T], carry: T) -> T:
+    """`lax.fori_loop`, for a carry that starts the same on all devices."""
+    return lax.fori_loop(start, stop, body, as_carry(lambda x: body(start, x), carry))

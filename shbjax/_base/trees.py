@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._base.tracing import on_cpu
+from shbjax._base.tracing import is_traced, on_cpu
 
 PyTree = Any
 Shapes = tuple[tuple[int, ...], ...]
@@ -53,7 +53,15 @@ def widen(array: Any) -> jax.Array:
 
 
 def wide_zeros(tree: PyTree) -> PyTree:
+    """Only eager zeros follow a leaf's sharding. Traced ones are quicker to trace as one call."""
+    return _traced_zeros(tree) if is_traced() else _zeros(tree)
+
+
+def _zeros(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, dtype=_wide(leaf)), tree)
+
+
+_traced_zeros = jax.jit(_zeros)
 
 
 def merged_by_shape(arrays: Iterable[jax.Array], combine: Any = jnp.add) -> list[jax.Array]:

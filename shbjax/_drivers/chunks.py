@@ -1,120 +1,160 @@
-"""An eager `run`: the compiled loop in short chunks, between which the host reports and saves."""
+"""A direct `run`: the compiled loop in short chunks, between which the host reports and saves."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from shbjax._base import host
 from shbjax._base.keys import KeyLike
-from shbjax._base.trees import PyTree, flatten
-from shbjax._drivers import host, loop, placement, program
-from shbjax._drivers.checkpoint import Checkpoint, CheckpointError, PathLike
-from shbjax._drivers.compiled import Compiled, compiled_for
-from shbjax._drivers.progress import Interrupted, Progress, deferred_interrupt
+from shbjax._base.trees import PyTree
+from shbjax._drivers import history, placement, verdict
+from shbjax._drivers.compiled import Compiled
+from shbjax._drivers.history import first_row
+from shbjax._drivers.plan import Plan
 from shbjax._drivers.result import FAILURES, Result, Status
+from shbjax._drivers.run_file import RunFile
 from shbjax._drivers.start import begin
-from shbjax._drivers.step import Plan, blank
+from shbjax._storage.files import CheckpointError, PathLike
 
 
-def run_in_chunks(
-    plan: Plan,
-    params: PyTree,
-    key: KeyLike | None,
-    args: tuple[Any, ...],
-    num_steps: int,
-    *,
-    donate: bool,
-    progress: bool | None,
-    path: PathLike | None,
-    checkpoint_every: float,
-) -> Result:
-    """Runs from `params`, or from the checkpoint at `path`. The history holds only new rows."""
-    state, is_new = begin(plan, params, key)
-    asked = placement.shardings(state, args)
-    shardings = jax.tree.map(placement.automatic, asked)
-    state = placement.placed(state, shardings)
-    if shardings != asked:
-        args = jax.tree.map(
-            lambda x: host.put(x, placement.automatic(x.sharding)) if x.committed else x, args
-        )
-    shared = host.spans_hosts(state)
-    compiled = compiled_for(plan, state, args, shardings, donate)
-    if not compiled.hasty:
-        rest = state._replace(params=None)
-        state = (rest if is_new else placement.copied(rest))._replace(
-            params=state.params if donate else placement.copied(state.params)
-        )
-        del rest
+class _Reached(NamedTuple):
+    """Replaced in one move, so that an interrupt cannot leave it half updated."""
 
-    start, every = int(state.step), plan.record_every
-    end = start + num_steps
-    parts = [jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), compiled.row)]
+    state: Result
+    step: int
+    ending: int
+    parts: int  # how many of the history's parts belong to it
 
-    def history() -> dict[str, Any]:
-        parts[:] = [jax.tree.map(lambda *columns: np.concatenate(columns), *parts)]
-        return parts[0]
 
-    def save() -> None:
-        if checkpoint is not None:
-            stored = jax.tree.leaves((state, history()))
-            checkpoint.save([host.to_numpy(leaf) for leaf in stored], shared=shared)
+class RunJob:
+    """Runs from `params`, or from the checkpoint at `path`."""
 
-    checkpoint = None
-    if path is not None:
-        checkpoint = _open(path, checkpoint_every, plan, compiled, state, args)
-        if (stored := checkpoint.load()) is None:
-            save()  # so that a path that cannot be written fails before any work is done
-        else:
-            loaded, parts[0] = flatten((state, parts[0]))[1].unflatten(stored)
-            loaded = jax.tree.map(host.from_numpy, loaded, state)
-            state = placement.copied(placement.placed(loaded, shardings))
-            if int(state.step) > end:
-                raise CheckpointError(
-                    f"{path} is already at step {int(state.step)}, past the {end} asked for. "
-                    "Raise num_steps, or choose another path."
-                )
+    unit, defers_interrupt = "step", True
+    remedy = "The exception's `result` holds the work so far: pass it as `params` to continue."
 
-    now, status, halt = int(state.step), int(state.status), 0
-    bar = Progress(num_steps, "step", progress, now - start)
-    with bar, deferred_interrupt() as pressed:
-        while now < end and status in (Status.HEALTHY, Status.PROBES_EQUAL) and not halt:
-            count, began = min(compiled.pace, compiled.longest, end - now), time.perf_counter()
-            state, rows = compiled.advance(state, args, count)
-            reached, status = int(state.step), int(state.status)
-            seconds = time.perf_counter() - began
-            failed = status in FAILURES
-            filled = loop.first_row(reached + failed, every) - loop.first_row(now, every)
-            parts.append(jax.tree.map(lambda x, n=filled: host.to_numpy(x)[:n].copy(), rows))
-            pace = np.clip((reached - now) * compiled.seconds / seconds, 1, 2**30)
-            due = checkpoint is not None and checkpoint.timer.due()
-            compiled.pace, due_anywhere, halt = host.largest_among_hosts(
-                [int(pace), due, pressed.is_set()], shared
+    def __init__(
+        self,
+        plan: Plan,
+        params: PyTree,
+        key: KeyLike | None,
+        args: tuple[Any, ...],
+        num_steps: int,
+        donate: bool,
+        path: PathLike | None,
+    ) -> None:
+        state, is_new = begin(plan, params, key)
+        self._asked = placement.shardings(state, args)
+        self._shardings = shardings = jax.tree.map(placement.automatic, self._asked)
+        state = placement.placed(state, shardings)
+        if shardings != self._asked:
+            args = jax.tree.map(
+                lambda x: host.put(x, placement.automatic(x.sharding)) if x.committed else x, args
             )
-            now = reached
-            bar.reach(now - start)
-            if due_anywhere:
-                save()
-        save()
+        self._args, self._every, self.total = args, plan.record_every, num_steps
+        self.shared = host.spans_hosts(state)
+        self._compiled = compiled = Compiled(plan, state, args, shardings, donate)
+        self._earlier = params.history if isinstance(params, Result) else {}
+        history.check_continues(self._earlier, compiled.row)
+        self._start, self._was_running = int(state.step), int(state.status) not in FAILURES
+        self._parts = [jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), compiled.row)]
 
-    def padded(column: np.ndarray) -> np.ndarray:
-        missing = loop.first_row(end, every) - loop.first_row(start, every) - len(column)
-        filler = np.full((missing, *column.shape[1:]), blank(column.dtype))
-        return np.concatenate([column, filler])
+        self._file, stored = None, None
+        if path is not None:
+            self._file = RunFile(path, plan, compiled, state, args)
+            stored = self._file.open(state)
+        if stored is not None:
+            if int(stored.step) > self._start + num_steps:
+                raise CheckpointError(
+                    f"{path} is already at step {int(stored.step)}, past the "
+                    f"{self._start + num_steps} asked for. Raise num_steps, or choose another path."
+                )
+            self._parts = [stored.history]
+            state = compiled.placed(verdict.reopened(stored._replace(history={})))
+        elif compiled.overwrites:
+            rest = state._replace(params=None)
+            state = (rest if is_new else placement.copied(rest))._replace(
+                params=state.params if donate else placement.copied(state.params)
+            )
+        self.has_file = stored is not None
+        self._reach(state)
 
-    failed = status in FAILURES
-    if shardings != asked:
-        state = jax.tree.map(host.put, state, asked)
-    result = state._replace(history=jax.tree.map(padded, history()) if failed else history())
-    if halt or (pressed.is_set() and not shared):
-        raise Interrupted(f"Stopped at step {now}; `result` continues from there.", result)
-    return result
+    def _reach(self, state: Result) -> None:
+        self._now = _Reached(state, int(state.step), int(state.status), len(self._parts))
 
+    @property
+    def done(self) -> int:
+        return self._now.step - self._start
 
-def _open(
-    path: PathLike, every: float, plan: Plan, compiled: Compiled, state: Result, args: Any
-) -> Checkpoint:
-    names = f"{sorted(compiled.row)} every {plan.record_every}"
-    inputs = program.fingerprint([names, *jax.tree.leaves((state, args))])
-    traced = jax.make_jaxpr(compiled.step)(state, args, state.step)
-    return Checkpoint(path, "run", every, inputs, program.fingerprint(program.contents(traced)))
+    @property
+    def finished(self) -> bool:
+        return self.done >= self.total or self._now.ending != Status.HEALTHY
+
+    def advance(self) -> None:
+        compiled, before, began = self._compiled, self._now, time.perf_counter()
+        count = min(compiled.notes.get("pace", 1), compiled.longest, self.total - self.done)
+        outputs, error = compiled.advance(before.state, self._args, count)
+        if error is not None:
+            self._salvage(outputs)
+            raise error
+        try:
+            self._take(*outputs)
+        finally:  # a second Ctrl-C lands here, when the chunk may have overwritten the old state
+            if self._now is before:
+                self._take(*outputs)
+        if (taken := self._now.step - before.step) > 0:
+            pace = np.clip(taken * compiled.seconds / (time.perf_counter() - began), 1, 2**30)
+        else:
+            pace = count
+        (compiled.notes["pace"],) = host.largest_among_hosts([int(pace)], self.shared)
+
+    def _take(self, state: Result, rows: Any) -> None:
+        end = int(state.step) + (int(state.status) in FAILURES)
+        count = max(first_row(end, self._every) - first_row(self._now.step, self._every), 0)
+        self._parts[self._now.parts :] = [
+            jax.tree.map(lambda x: host.to_numpy(x)[:count].copy(), rows)
+        ]
+        self._reach(state)
+
+    def _salvage(self, outputs: Any) -> None:
+        """Keeps the steps before a callback raised. Those after it saw NaN, and were skipped."""
+        if outputs is not None and int(outputs[0].monitor.streak):
+            state, running = verdict.before_streak(outputs[0]), self._now.state.status
+            spent = state.num_evaluations - state.monitor.streak_evaluations
+            seen = state.monitor._replace(streak_evaluations=state.monitor.streak)
+            self._take(
+                state._replace(num_evaluations=spent, status=running, monitor=seen), outputs[1]
+            )
+
+    def _judged(self, count: int | None = None) -> Result:
+        state = self._compiled.judged(self._now.state, self._args)
+        return state._replace(history=self._rows(int(state.step), count))
+
+    def _rows(self, step: int, count: int | None) -> dict[str, Any]:
+        """This call's rows, cut at the run's end, or filled up to `count`."""
+        now = self._now
+        end = step + (self._was_running and now.ending in FAILURES)
+        kept = max(first_row(end, self._every) - first_row(self._start, self._every), 0)
+
+        def joined(*columns: np.ndarray) -> np.ndarray:
+            column = np.concatenate(columns)[:kept]
+            missing = np.zeros(((count or kept) - kept, *column.shape[1:]), column.dtype)
+            return np.concatenate([column, missing]) if len(missing) else column
+
+        return jax.tree.map(joined, *self._parts[: now.parts])
+
+    def save(self) -> None:
+        assert self._file is not None
+        self._file.save(self._judged(), self.shared)
+
+    def result(self) -> Result:
+        count = None
+        if self._now.ending in FAILURES:
+            count = first_row(self._start + self.total, self._every)
+            count -= first_row(self._start, self._every)
+        state = self._judged(count)
+        if self._shardings != self._asked:
+            placed = jax.tree.map(host.put, state._replace(history={}), self._asked)
+            state = placed._replace(history=state.history)
+        return history.completed(state, self._start, self._was_running, self._every, self._earlier)

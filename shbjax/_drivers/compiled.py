@@ -1,21 +1,27 @@
-"""The compiled programs of an eager `run`."""
+"""The compiled programs of a direct `run`, and which of them takes the next steps."""
 
+import functools
+import weakref
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shbjax._base import host, jaxprs
+from shbjax._base.staging import Trace
 from shbjax._base.tracing import on_cpu
-from shbjax._base.trees import PyTree, flatten
-from shbjax._drivers import loop, program
-from shbjax._drivers.cache import RecentlyUsed
-from shbjax._drivers.result import FAILURES, Result, Status
-from shbjax._drivers.step import Plan
+from shbjax._base.trees import PyTree
+from shbjax._drivers import loop, monitor, placement, verdict
+from shbjax._drivers.plan import Plan
+from shbjax._drivers.programs import Program
+from shbjax._drivers.result import FAILURES, Result
 
 _MAX_ROWS, _MAX_ROW_BYTES = 2**15, 2**20
 #: Up to this size, a second copy of the state is worth a faster step.
 _SMALL_STATE_BYTES = 2**27
+#: How many steps are tried, and then dropped, to learn why a run has not moved.
+_TRIAL_STEPS = 16
 
 #: Compiler options for `jax.jit` under which XLA's CPU backend perturbs each layer just before it
 #: is used, so that an SPSA step holds about one perturbed layer at a time. `run` uses them by
@@ -25,7 +31,6 @@ LOW_MEMORY = {
     # By default, layers merge into one library call that needs all their weights at once.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
-_CALLS_OUT = {"pure_callback", "ffi_call"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
@@ -33,66 +38,119 @@ class Compiled:
     """Programs that take any number of steps, up to what their rows of history can hold.
 
     The guard costs a pass over the parameters. So where the state is small and the step has no side
-    effects, a chunk runs without it, and is repeated with it only if its end fails the check.
+    effects, a run goes without it up to the first step that needs it. Which program takes a step
+    never depends on the clock, since the two may round differently.
     """
 
     def __init__(
         self, plan: Plan, state: Result, args: tuple[Any, ...], shardings: Any, donate: bool
     ) -> None:
-        self.step, hasty_step = (loop.stepper(plan, guarded=g, lanes=False) for g in (True, False))
+        like = jax.tree.map(placement.abstract, (state, args))
+        self._trace = functools.cache(
+            lambda guarded: loop.trace_step(plan, *like, guarded=guarded, lanes=False)
+        )
         small = not donate and _bytes(state) <= _SMALL_STATE_BYTES
-        traced, (_, self.row) = jax.make_jaxpr(
-            hasty_step if small else self.step, return_shape=True
-        )(state, args, state.step)
-        used = program.primitives(traced.jaxpr)
-        self.hasty = small and not (traced.effects or used & _CALLS_OUT)
+        first = self._trace(not small)
+        self.hasty = small and not first.calls_out
+        #: A callback may raise halfway, and then the state before the chunk must still be there.
+        self.overwrites = not self.hasty and not first.contents.callbacks
+        self.row = first.output[1]
         num_rows = int(np.clip(_MAX_ROW_BYTES // _bytes(self.row), 1, _MAX_ROWS))
         self.longest = min(num_rows * plan.record_every, 2**31 - 1)
         # A hasty chunk starts by copying the state, so a large one needs longer to repay that.
         self.seconds = max(0.25, 1.5 * self.hasty * _bytes(state) / _SMALL_STATE_BYTES)
-        self.pace = 1  # steps in a chunk, learned from the clock
+        self._loop = loop.Loop(plan.record_every, num_rows, plan.stop is not None, guarded=True)
+        self._shardings = shardings
+        self._estimated = plan.is_estimated(state.opt_state)
+        self._layered = on_cpu() and self._estimated and _has_layers(state.params)
+        self._home = placement.home(state)
+        self._programs: dict[bool, Program] = {}
+        self._surveyed: Any = lambda: None, None
+        self.notes = self._program(not self.hasty).notes
 
-        def carefully(state: Result, args: Any, count: Any) -> tuple[Result, Any]:
-            return loop.advance(plan, self.step, state, args, count, num_rows)
+    @property
+    def guarded_step(self) -> Trace:
+        """What identifies the run, whichever program takes its steps."""
+        return self._trace(True)
 
-        def hastily(state: Result, args: Any, count: Any) -> tuple[Result, Any]:
-            state, rows = loop.advance(plan, hasty_step, state, args, count, num_rows)
-            verdict = plan.verdict(state.params, plan.radius(state.opt_state, state.step))
-            status = jnp.where(verdict == Status.HEALTHY, state.status, verdict)
-            return state._replace(status=status), rows
+    def _program(self, guarded: bool) -> Program:
+        if guarded not in self._programs:
+            trace, shardings = self._trace(guarded), self._shardings
+            options: dict[str, Any] = {"donate_argnums": 1} if guarded and self.overwrites else {}
+            if lean := bool(self._layered and trace.contents.primitives & _PRODUCTS):
+                options["compiler_options"] = LOW_MEMORY
+            own = self._loop._replace(guarded=guarded)
+            chunk = functools.partial(_chunk, own, self.row)
 
-        options: dict[str, Any] = {"out_shardings": (shardings, None)}
-        if on_cpu() and used & _PRODUCTS and _probes_layers(plan, state):
-            options["compiler_options"] = LOW_MEMORY
-        self._hastily = jax.jit(hastily, **options)
-        self._carefully = jax.jit(carefully, donate_argnums=() if self.hasty else 0, **options)
+            def build(step: Any) -> Any:
+                out = shardings, None
+                return jax.jit(functools.partial(chunk, step), out_shardings=out, **options)
 
-    def advance(self, state: Result, args: tuple[Any, ...], count: int) -> tuple[Result, Any]:
-        """Unless `hasty`, this overwrites the state's buffers."""
-        if self.hasty:
-            after, rows = self._hastily(state, args, np.int32(count))
-            if int(after.status) not in FAILURES:
-                return after, rows
-        return self._carefully(state, args, np.int32(count))
+            settings = own, self.overwrites, lean, *jax.tree.leaves(shardings)
+            program = self._programs[guarded] = Program(trace, build, *settings)
+            program.consts = placement.beside(program.consts, self._home)
+        return self._programs[guarded]
+
+    def advance(self, state: Result, args: Any, count: int) -> tuple[Any, Any]:
+        """Takes from 1 to `count` steps, as `Program.attempt`. The outputs are a state and rows."""
+        while self.hasty and not int(state.num_skipped):
+            after, rows = self._program(False)(state, args, np.int32(count))
+            if not int(self._survey(after).fault) and int(after.status) not in FAILURES:
+                return (after, rows), None
+            if count == 1:
+                break
+            count = max(min(count, int(after.step) - int(state.step) + 1) // 2, 1)
+        return self._program(True).attempt(state, args, np.int32(count))
+
+    def _survey(self, state: Result) -> monitor.Survey:
+        if self._surveyed[0]() is not state.step:
+            radius = state.monitor.radius if self._estimated else None
+            self._surveyed = weakref.ref(state.step), monitor.survey(state.params, radius, None)
+        return self._surveyed[1]
+
+    def judged(self, state: Result, args: Any) -> Result:
+        """The state with its verdict, which the host works out."""
+        now = jax.tree.map(host.to_numpy, self._survey(state))
+        small = state._replace(params=None, opt_state=None)
+        before = jax.tree.map(host.to_numpy, small)
+        seen = before.monitor
+        # Only the guard sees whether a run that stands still is at a minimum or has stalled.
+        if self.hasty and now.hash == seen.start_hash and before.step >= verdict.LEAST_STEPS:
+            tried = self._program(True)(state, args, np.int32(_TRIAL_STEPS))[0]
+            seen = seen._replace(pull=host.to_numpy(tried.monitor.pull))
+        with np.errstate(all="ignore"):
+            after = before._replace(params=state.params, monitor=seen)
+            after = verdict.judged(np, after, now, self._estimated)._replace(params=None)
+
+        def changed(leaf: jax.Array, old: np.ndarray, new: Any) -> jax.Array:
+            if new is old or new == old:
+                return leaf
+            new = np.asarray(new, leaf.dtype)
+            return host.put(new, leaf.sharding) if leaf.committed else jnp.asarray(new)
+
+        small = jax.tree.map(changed, small, before, after)
+        return small._replace(params=state.params, opt_state=state.opt_state)
+
+    def replay(self, state: Result, args: Any, count: int) -> dict[str, Any]:
+        """The rows of the next steps. It may overwrite the state."""
+        rows = self._program(not self.hasty)(state, args, np.int32(count))[1]
+        return jax.tree.map(host.to_numpy, rows)
+
+    def placed(self, state: Result) -> Result:
+        """A state from the host, in new buffers on the run's devices."""
+        return placement.copied(placement.placed(state, self._shardings))
 
 
-def _probes_layers(plan: Plan, state: Result) -> bool:
+def _chunk(
+    own: loop.Loop, row: Any, step: Any, consts: Any, state: Any, args: Any, count: Any
+) -> tuple[Result, Any]:
+    return own.advance(functools.partial(step, consts), row, state, args, count, state.step)
+
+
+def _has_layers(params: PyTree) -> bool:
     """On one large array, LOW_MEMORY would save nothing and slow the reductions."""
-    largest = max(map(_bytes, jax.tree.leaves(state.params)), default=0)
-    probes = plan.oracle.estimator or plan.link(state.opt_state)
-    return probes is not None and 2 * largest < _bytes(state.params)
+    return 2 * max(map(_bytes, jax.tree.leaves(params)), default=0) < _bytes(params)
 
 
 def _bytes(tree: PyTree) -> int:
-    return sum(map(program.size_in_bytes, jax.tree.leaves(tree)))
-
-
-_PROGRAMS: RecentlyUsed[Compiled] = RecentlyUsed()
-
-
-def compiled_for(
-    plan: Plan, state: Result, args: tuple[Any, ...], shardings: Any, donate: bool
-) -> Compiled:
-    leaves, structure = flatten((state, args))
-    signature = (plan, donate, structure, *map(jax.typeof, leaves), *jax.tree.leaves(shardings))
-    return _PROGRAMS.get(signature, lambda: Compiled(plan, state, args, shardings, donate))
+    return sum(map(jaxprs.size_in_bytes, jax.tree.leaves(tree)))

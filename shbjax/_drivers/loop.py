@@ -2,97 +2,129 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shbjax._base.tracing import any_lane
+from shbjax._base.staging import Trace
+from shbjax._base.tracing import any_lane, manual_axes, varying_as
 from shbjax._base.trees import PyTree
+from shbjax._drivers import monitor, verdict
+from shbjax._drivers.history import first_row
+from shbjax._drivers.plan import Plan
 from shbjax._drivers.result import Result, Status
-from shbjax._drivers.step import Plan, blank, take_step
+from shbjax._drivers.step import take_step
+from shbjax._transforms.randomized import with_distinct_keys
 
-#: Fewer blind steps than this can be chance: two coordinates' slopes cancel half of the time.
-_BLIND_STEPS = 5
 _COUNTERS = "step", "num_evaluations", "status", "blind_steps"
+#: Since the loop needs the hash, XLA takes it first, and keeps no copy of the start for it.
+_GUARDS_COUNTERS = "num_skipped", "streak", "streak_evaluations", "mends", "pull", "start_hash"
+Step = Callable[[Result, tuple[Any, ...], jax.Array], tuple[Result, dict[str, Any]]]
 
 
-def first_row(step: Any, record_every: int) -> Any:
-    """How many recorded steps come before this one."""
-    return -(-step // record_every)
+def trace_step(plan: Plan, state: Result, args: Any, *, guarded: bool, lanes: bool) -> Trace:
+    """The step as it is now. With `lanes` it may be under `vmap`."""
+    step = functools.partial(take_step, plan, guarded, lanes)
+    return Trace(step, state, args, jax.ShapeDtypeStruct((), np.int32))
 
 
-def stepper(
-    plan: Plan, *, guarded: bool, lanes: bool
-) -> Callable[..., tuple[Result, dict[str, Any]]]:
-    """The step, traced once however often it is used. With `lanes` it may be under `vmap`."""
-    return jax.jit(functools.partial(take_step, plan, guarded, lanes), inline=True)
+class Loop(NamedTuple):
+    """What the loop depends on, besides its step."""
+
+    record_every: int
+    num_rows: int
+    stops: bool
+    guarded: bool
+
+    def _someone_is_running(self, status: jax.Array) -> Any:
+        running = any_lane(status == Status.HEALTHY)
+        if not (axes := manual_axes()):
+            return running
+        # Under pmap, a device that left alone would hang the others in the objective's collectives.
+        # Agreeing costs an exchange each step, which only a stop rule repays.
+        return lax.pmax(running.astype(jnp.int32), axes) > 0 if self.stops else True
+
+    def advance(
+        self, step: Step, row: PyTree, state: Result, args: Any, count: Any, start: Any
+    ) -> tuple[Result, dict[str, PyTree]]:
+        """Takes up to `count` steps. Returns the state, and history with a spare last row."""
+        every, spare = self.record_every, self.num_rows
+        state = state._replace(opt_state=with_distinct_keys(state.opt_state))
+        # The spare last row takes the writes of steps that are not recorded.
+        rows = varying_as(
+            jax.tree.map(lambda x: jnp.zeros((spare + 1, *x.shape), x.dtype), row), row
+        )
+        names = _COUNTERS + _GUARDS_COUNTERS * self.guarded
+        pack, unpack = (functools.partial(f, names=names) for f in (_packed, _unpacked))
+
+        def body(carry: tuple[jax.Array, Any, PyTree]) -> tuple[jax.Array, Any, PyTree]:
+            done, before, rows = carry
+            now = start + done
+            after, row = step(unpack(before), args, now)
+            index = done
+            if every > 1:
+                index = jnp.where(now % every == 0, now // every - first_row(start, every), spare)
+
+            def write(column: jax.Array, entry: jax.Array) -> jax.Array:
+                return lax.dynamic_update_index_in_dim(
+                    column, entry, index, 0, allow_negative_indices=False
+                )
+
+            return done + 1, pack(after), jax.tree.map(write, rows, row)
+
+        _, packed, rows = lax.while_loop(
+            lambda carry: (
+                (carry[0] < count) & self._someone_is_running(carry[1].step[names.index("status")])
+            ),
+            body,
+            (jnp.int32(0), pack(state), rows),
+        )
+        return unpack(packed), rows
 
 
-def _someone_is_running(plan: Plan, status: jax.Array) -> Any:
-    running = any_lane(status == Status.HEALTHY)
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    if not axes:
-        return running
-    # Under pmap, a device that left alone would hang the others in the objective's collectives.
-    # Agreeing costs an exchange each step, which only a stop rule repays.
-    return True if plan.stop is None else lax.pmax(running.astype(jnp.int32), axes) > 0
+@jax.jit(static_argnames="names")
+def _packed(state: Result, names: tuple[str, ...]) -> Result:
+    """The counters that change as one vector in `step`, so that one kernel a step updates them."""
+    fields = state._asdict() | state.monitor._asdict()
+    vector = jnp.stack([fields[name] for name in names])
+    return _with(state, dict.fromkeys(names) | {"step": vector})
 
 
-def _packed(state: Result) -> Result:
-    """The counters as one vector in `step`, so that one kernel a step updates them all."""
-    fields: dict[str, Any] = dict.fromkeys(_COUNTERS)
-    fields["step"] = jnp.stack([getattr(state, name) for name in _COUNTERS])
-    return state._replace(**fields)
+@jax.jit(static_argnames="names")
+def _unpacked(state: Result, names: tuple[str, ...]) -> Result:
+    return _with(state, {name: state.step[i] for i, name in enumerate(names)})
 
 
-def _unpacked(state: Result) -> Result:
-    fields: dict[str, Any] = {name: state.step[i] for i, name in enumerate(_COUNTERS)}
-    return state._replace(**fields)
+def _with(state: Result, fields: dict[str, Any]) -> Result:
+    inner = {name: fields.pop(name) for name in state.monitor._fields if name in fields}
+    return state._replace(monitor=state.monitor._replace(**inner), **fields)
 
 
-def advance(
-    plan: Plan,
-    step: Callable[..., tuple[Result, dict[str, Any]]],
-    state: Result,
-    args: tuple[Any, ...],
-    count: Any,
-    num_rows: int,
-) -> tuple[Result, dict[str, PyTree]]:
-    """Takes up to `count` steps. Returns the state, and history with a spare last row."""
-    start, every = state.step, plan.record_every
-    status = jnp.where(state.status == Status.PROBES_EQUAL, np.int32(Status.HEALTHY), state.status)
-    state = state._replace(status=status)
-    like = jax.eval_shape(step, state, args, start)[1]
-    # The spare last row takes the writes of steps that are not recorded.
-    rows = jax.tree.map(lambda x: jnp.full((num_rows + 1, *x.shape), blank(x.dtype)), like)
+def run_traced(plan: Plan, state: Result, args: Any, num_steps: int, num_rows: int) -> Result:
+    """A whole run inside the caller's program. The history holds only new rows."""
+    start = state.step
 
-    def body(carry: tuple[jax.Array, Result, PyTree]) -> tuple[jax.Array, Result, PyTree]:
-        done, before, rows = carry
-        now = start + done
-        after, row = step(_unpacked(before), args, now)
-        index = done
-        if every > 1:
-            index = jnp.where(now % every == 0, now // every - first_row(start, every), num_rows)
+    def step(state: Result, now: jax.Array) -> Any:  # `args` need not be arrays here
+        return take_step(plan, True, True, state, args, now)
 
-        def write(column: jax.Array, entry: jax.Array) -> jax.Array:
-            return lax.dynamic_update_index_in_dim(
-                column, entry, index, 0, allow_negative_indices=False
-            )
-
-        return done + 1, _packed(after), jax.tree.map(write, rows, row)
-
-    _, state, rows = lax.while_loop(
-        lambda carry: (carry[0] < count) & _someone_is_running(plan, _unpacked(carry[1]).status),
-        body,
-        (jnp.int32(0), _packed(state), rows),
+    while True:  # under shard_map, until the state's types are those that a step gives it
+        traced = Trace(step, state, start)
+        before, state = state, varying_as(state, traced.output[0])
+        if all(a is b for a, b in zip(*map(jax.tree.leaves, (before, state)), strict=True)):
+            break
+    loop = Loop(plan.record_every, num_rows, plan.stop is not None, guarded=True)
+    state, rows = loop.advance(
+        lambda state, _, now: traced(state, now), traced.output[1], state, (), num_steps, start
     )
-    state = _unpacked(state)
-    blind = (state.status == Status.HEALTHY) & (state.blind_steps >= _BLIND_STEPS)
-    failed_at = jnp.where(state.status >= Status.NON_FINITE, state.step, -1)
-    return state._replace(
-        status=jnp.where(blind, np.int32(Status.PROBES_EQUAL), state.status),
-        diverged_at=jnp.where(blind, 0, failed_at),
-    ), rows
+    estimated = plan.is_estimated(state.opt_state)
+    rest = _judged(state._replace(opt_state=None), estimated, plan.oracle.block_axis)
+    rows = jax.tree.map(lambda x: x[:num_rows], rows)
+    return rest._replace(opt_state=state.opt_state, history=rows)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _judged(state: Result, estimated: bool, axis: str | None) -> Result:
+    return verdict.judged(jnp, state, monitor.survey(state.params, None, axis), estimated)

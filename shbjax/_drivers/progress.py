@@ -13,7 +13,7 @@ import jax
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, raised once the work so far is safe. `result` holds it, where there is one."""
+    """Ctrl-C, raised once the work so far is safe. `result` holds it."""
 
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
@@ -49,11 +49,12 @@ class Progress:
 
 
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
+def deferred_interrupt(wanted: bool) -> Iterator[threading.Event]:
     """Turns the first Ctrl-C into a flag, so that the caller stops at a consistent point."""
     pressed = threading.Event()
     if (
-        threading.current_thread() is not threading.main_thread()
+        not wanted
+        or threading.current_thread() is not threading.main_thread()
         or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
     ):
         yield pressed

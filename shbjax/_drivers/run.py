@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from shbjax._base.checks import check_count
+from shbjax._base.checks import check_count, representable
+from shbjax._base.host import as_it_is_now
 from shbjax._base.keys import KeyLike
 from shbjax._base.tracing import concrete, is_traced
 from shbjax._base.trees import PyTree
-from shbjax._drivers import loop
-from shbjax._drivers.checkpoint import PathLike
-from shbjax._drivers.chunks import run_in_chunks
-from shbjax._drivers.progress import Interrupted
-from shbjax._drivers.result import Result
+from shbjax._drivers import history, loop, statuses
+from shbjax._drivers.chunks import RunJob
+from shbjax._drivers.drive import check_interval, drive
+from shbjax._drivers.plan import MAX_COUNT, Plan, Reader
+from shbjax._drivers.result import Result, Status, warn_of_failure
 from shbjax._drivers.start import begin
-from shbjax._drivers.step import MAX_COUNT, Plan, Reader
 from shbjax._estimators.value_and_grad import Estimator, Oracle
+from shbjax._storage.files import PathLike
 
 Record = str | Sequence[str] | Mapping[str, Reader | None]
 
@@ -47,27 +48,28 @@ def run(
 ) -> Result:
     """Minimizes `fun` in one compiled loop. It also works under `jit`, `vmap` and `pmap`.
 
-    A run that goes non-finite, or whose radius the dtype cannot resolve, keeps its last good
-    parameters and says so in `diverged_at` and `message`. A second call with the same `fun`,
-    `optimizer` and settings compiles nothing, whatever its `num_steps`. Ctrl-C raises
-    `Interrupted`, which holds the result so far.
+    A run that blows up, stays non-finite or cannot move says so in `status`, `diverged_at` and
+    `message`, and a direct call also warns. A single non-finite step is skipped and counted. A
+    direct call sees `fun` and its data as they are now, and compiles only if the traced step is
+    new. Whatever stops it carries the work so far as `.result`; Ctrl-C raises `Interrupted`.
 
     Args:
         fun: The objective `fun(params, *args)`, or with `sample`, `fun(params, batch, *args)`.
-            As with `jax.jit`, what it closes over is read once: pass changing data in `args`.
-        optimizer: Any optax optimizer. It receives `value`, `grad` and `value_fn` as extra
-            arguments, so line searches and `estimate_gradient` work.
+        optimizer: An optax optimizer. It receives `value`, `grad` and `value_fn` as extra
+            arguments, so line searches work. If it reads `value` and the estimator does not give
+            it, that costs one more evaluation a step.
         params: The start, or a `Result` to continue for `num_steps` more steps.
         num_steps: How many steps to take.
         key: A JAX key or an int, for directions, batches and noise. A `Result` brings its own.
         estimator: `SPSA` or `FiniteDifference`. None means autodiff.
-        sample: `sample(key) -> batch`, called once a step. All probes see the same batch.
+        sample: `sample(key) -> batch`, called once a step. All probes see the same batch. It
+            must draw from its key: one that uses NumPy or an iterator is refused.
         record_every: The history has a row for each step that is a multiple of this.
         record: What else to record. Names may be `"value"` (the unperturbed objective, at one
             more evaluation a row if the estimator does not give it), `"params"`, `"grad_norm"`
             and fields of the optimizer's state. A dict maps new names to functions of
             `(params, opt_state)`, and the names above to None.
-        args: Arrays passed on to `fun`. Unlike closed-over data they are not compiled in.
+        args: Arrays passed on to `fun`.
         stop: `stop(params, opt_state) -> bool`, asked after each step. True ends the run; under
             `vmap` the loop ends when every lane has.
         noise_key: As in `value_and_grad`.
@@ -105,21 +107,6 @@ def run(
     taken = 0 if known is None else int(known)
     if taken + num_steps > MAX_COUNT:
         raise ValueError(f"A run is limited to {MAX_COUNT} steps. Start anew from its params.")
-    first = loop.first_row(start if known is None else taken, plan.record_every)
-
-    def finish(result: Result) -> Result:
-        xp: Any = jnp if is_traced() else np
-        rows = len(jax.tree.leaves(result.history)[0])
-        steps = (first + xp.arange(rows, dtype=np.int32)) * plan.record_every
-        history = {"step": steps, **result.history}
-        if not earlier:
-            return result._replace(history=history)
-        if earlier.keys() != history.keys():
-            raise ValueError(
-                f"The result recorded {sorted(earlier)}, but this call records {sorted(history)}. "
-                "Record the same, or drop the old rows with result._replace(history={})."
-            )
-        return result._replace(history=jax.tree.map(lambda *x: xp.concatenate(x), earlier, history))
 
     if is_traced():
         if checkpoint is not None:
@@ -127,29 +114,23 @@ def run(
                 "run cannot write a checkpoint under jit, vmap or pmap. "
                 "Call it directly, or pass checkpoint= to sweep."
             )
-        offset = taken % plan.record_every
-        num_rows = loop.first_row(offset + num_steps, plan.record_every) - (offset > 0)
-        step = loop.stepper(plan, guarded=True, lanes=True)
-        state, rows = loop.advance(
-            plan, step, begin(plan, params, key)[0], args, num_steps, num_rows
-        )
-        return finish(state._replace(history=jax.tree.map(lambda x: x[:num_rows], rows)))
-    try:
-        result = run_in_chunks(
-            plan,
-            params,
-            key,
-            jax.tree.map(jnp.asarray, args),
-            num_steps,
-            donate=donate,
-            progress=progress,
-            path=checkpoint,
-            checkpoint_every=checkpoint_every,
-        )
-    except Interrupted as interrupt:
-        interrupt.result = finish(interrupt.result)
-        raise
-    return finish(result)
+        every, state = plan.record_every, begin(plan, params, key)[0]
+        offset = taken % every
+        num_rows = history.first_row(offset + num_steps, every) - (offset > 0)
+        result = loop.run_traced(plan, state, args, num_steps, num_rows)
+        history.check_continues(earlier, result.history)
+        statuses.report(result.status)
+        was_running = not isinstance(params, Result) or state.status == Status.HEALTHY
+        first = start if known is None else taken
+        return history.completed(result, first, was_running, every, earlier)
+
+    check_interval(checkpoint_every)
+    args = jax.tree.map(lambda x: jnp.asarray(as_it_is_now(representable("args", x))), args)
+    job = RunJob(plan, params, key, args, num_steps, donate, checkpoint)
+    result = drive(job, progress, None if checkpoint is None else checkpoint_every, job.has_file)
+    if int(result.diverged_at) >= 0:
+        warn_of_failure(result.message, result)
+    return result
 
 
 def _readers(record: Record) -> tuple[tuple[str, Reader | None], ...]:

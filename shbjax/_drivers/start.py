@@ -1,7 +1,5 @@
 """The state from which `run` takes its first step: a new one, or that of an earlier result."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +8,15 @@ import numpy as np
 
 from shbjax._base import keys
 from shbjax._base.checks import check_floats
+from shbjax._base.host import is_key, to_numpy
 from shbjax._base.keys import KeyLike
 from shbjax._base.tracing import is_traced
 from shbjax._base.trees import PyTree, flatten
-from shbjax._drivers.cache import RecentlyUsed
-from shbjax._drivers.host import is_key, to_numpy
+from shbjax._drivers import monitor, placement, verdict
+from shbjax._drivers.plan import Plan
+from shbjax._drivers.programs import jitted
 from shbjax._drivers.result import Result, Status
-from shbjax._drivers.step import Plan
 from shbjax._estimators import resolution
-
-_PROGRAMS: RecentlyUsed[Callable[..., Result]] = RecentlyUsed()
 
 
 def begin(plan: Plan, params: PyTree, key: KeyLike | None) -> tuple[Result, bool]:
@@ -29,27 +26,41 @@ def begin(plan: Plan, params: PyTree, key: KeyLike | None) -> tuple[Result, bool
     data = keys.key_data(key)
     check_floats(params, "run")
     params = jax.tree.map(_firm, params)
-    if is_traced():
-        return _new(plan, params, data)._replace(params=params), False
+
+    def new(params: PyTree) -> tuple[PyTree, Any]:
+        opt_state = jax.tree.map(_firm, plan.optimizer.init(params))
+        radius = plan.radius(opt_state, np.int32(0))
+        return opt_state, None if radius is None else jnp.asarray(radius, float)
 
     # Only an eager `init` gives the optimizer's state the sharding of the parameters.
-    compiled = all(leaf.sharding.num_devices == 1 for leaf in jax.tree.leaves(params))
-    if compiled:
-        new = _PROGRAMS.get(plan, lambda: jax.jit(functools.partial(_new, plan)))
-        state = new(params, to_numpy(data))  # the key may be on another device
-    else:
-        state = _new(plan, params, data)
-    if int(state.status) != Status.HEALTHY:
-        resolution.check_radius(params, plan.radius(state.opt_state, np.int32(0)))
+    leaves = jax.tree.leaves(params)
+    compiled = not is_traced() and all(leaf.sharding.num_devices == 1 for leaf in leaves)
+    init: Any = jitted(new, params, home=placement.home(params)) if compiled else new
+    opt_state, radius = init(params)
+    found = monitor.survey(params, radius, plan.oracle.block_axis)
+    if not is_traced() and int(found.fault) != resolution.NONE:
+        resolution.check_radius(params, radius)
         raise ValueError("The starting params are not all finite. Check their source.")
-    return state._replace(params=params), compiled
+    if not is_traced():  # the key may be on another device
+        found, data, radius = jax.tree.map(to_numpy, (found, data, radius))
+    return _counters(found, data, radius)._replace(params=params, opt_state=opt_state), compiled
 
 
-def _new(plan: Plan, params: PyTree, data: Any) -> Result:
-    opt_state = jax.tree.map(_firm, plan.optimizer.init(params))
-    zero = jnp.zeros((), jnp.int32)
-    status = plan.verdict(params, plan.radius(opt_state, np.int32(0)))
-    return Result(None, {}, zero, zero - 1, opt_state, zero, jnp.asarray(data), status, zero)
+@jax.jit
+def _counters(found: monitor.Survey, data: Any, radius: Any) -> Result:
+    status, zero = verdict.status_of(found.fault), jnp.zeros((), jnp.int32)
+    seen = monitor.fresh(found, status)
+    seen = seen if radius is None else seen._replace(radius=jnp.asarray(radius))
+    return Result(None, {}, zero, zero - 1, None, zero, jnp.copy(data), status, zero, zero, seen)
+
+
+def with_monitor(result: Result, axis: str | None = None) -> Result:
+    """A result that has no monitor, such as one of 0.2.0, with one that starts here."""
+    ended = (result.status >= Status.STOPPED) & (result.status <= Status.RADIUS_LOST)
+    ending = jnp.where(ended, result.status, np.int32(Status.HEALTHY))
+    seen = monitor.fresh(monitor.survey(result.params, None, axis), ending)
+    skipped = jnp.zeros((), jnp.int32) if result.num_skipped is None else result.num_skipped
+    return result._replace(num_skipped=skipped, monitor=seen)
 
 
 def _continued(plan: Plan, result: Result, key: KeyLike | None) -> Result:
@@ -61,8 +72,11 @@ def _continued(plan: Plan, result: Result, key: KeyLike | None) -> Result:
             "The result's opt_state does not fit this optimizer. "
             "To change optimizers, start from result.params."
         )
-    stopped = state.status == Status.STOPPED
-    return state._replace(status=jnp.where(stopped, np.int32(Status.HEALTHY), state.status))
+    if state.monitor is None:
+        state = with_monitor(state, plan.oracle.block_axis)
+    ending = state.monitor.ending
+    ending = jnp.where(ending == Status.STOPPED, np.int32(Status.HEALTHY), ending)
+    return verdict.reopened(state._replace(monitor=state.monitor._replace(ending=ending)))
 
 
 def _firm(leaf: Any) -> jax.Array:

@@ -1,131 +1,30 @@
-"""One guarded step of `run`, and the row that it records."""
+"""One step of `run`, with its guard."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
-from shbjax._base.tracing import only_when
-from shbjax._base.trees import PyTree, inner, select, widen
+from shbjax._base.trees import flatten, is_narrow, select
+from shbjax._drivers import history, monitor, verdict
+from shbjax._drivers.plan import MAX_COUNT, Plan
+from shbjax._drivers.propose import propose
 from shbjax._drivers.result import Result, Status
 from shbjax._estimators import resolution
-from shbjax._estimators.probing import Estimate
-from shbjax._estimators.value_and_grad import Oracle, gives_objective
-from shbjax._transforms.estimate_gradient import EstimateGradientState, find_link
 from shbjax._transforms.rounding import apply_updates
 
-Reader = Callable[[PyTree, PyTree], Any]
-MAX_COUNT = 2**31 - 1
+#: How many non-finite steps in a row are skipped. One more ends the run.
+MAX_SKIPS = 10
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """Everything about a run that is compiled in. See `run` for the fields."""
-
-    oracle: Oracle
-    optimizer: optax.GradientTransformation
-    sample: Callable[[jax.Array], Any] | None
-    record: tuple[tuple[str, Reader | None], ...]
-    record_every: int
-    stop: Reader | None
-
-    def link(self, opt_state: PyTree) -> EstimateGradientState | None:
-        link = find_link(opt_state)
-        if link is not None and (self.oracle.estimator or self.oracle.noise_key):
-            raise ValueError(
-                "The optimizer starts with estimate_gradient, so run takes no estimator or "
-                "noise_key. Give them to one of the two."
-            )
-        return link
-
-    def radius(self, opt_state: PyTree, step: Any) -> Any:
-        link = self.link(opt_state)
-        return self.oracle.radius(step) if link is None else link.probe_radius
-
-    def verdict(self, params: PyTree, radius: Any) -> jax.Array:
-        """The status of a run that is about to probe these parameters."""
-        fault = resolution.fault(params, radius)
-        if self.oracle.block_axis is not None:
-            fault = lax.pmax(fault, self.oracle.block_axis)
-        failure = jnp.where(fault == resolution.UNRESOLVED, Status.RADIUS_LOST, Status.NON_FINITE)
-        return jnp.where(fault == resolution.NONE, Status.HEALTHY, failure).astype(jnp.int32)
-
-
-def _propose(
-    plan: Plan, state: Result, args: tuple[Any, ...], step: jax.Array
-) -> tuple[Estimate, str, PyTree, PyTree]:
-    """The estimate, the name of its value, the updates and the optimizer's next state."""
-    oracle, params = plan.oracle, state.params
-    update = optax.with_extra_args_support(plan.optimizer).update
-    axes = {"data_axis": oracle.data_axis, "block_axis": oracle.block_axis}
-    axes = {name: axis for name, axis in axes.items() if axis is not None}
-
-    if (before := plan.link(state.opt_state)) is not None:
-        zeros = jax.tree.map(jnp.zeros_like, params)
-        updates, opt_state = update(
-            zeros,
-            state.opt_state,
-            params,
-            value_fn=lambda p, **k: oracle.fun(p, *args, **k),
-            **axes,
-        )
-        after: Any = plan.link(opt_state)
-        name = "value" if after.probe_mean is None else "probe_mean"
-        value = after.objective_value if after.probe_mean is None else after.probe_mean
-        spent = after.num_evaluations - before.num_evaluations
-        return Estimate(value, None, None, spent, after.evidence), name, updates, opt_state
-
-    found = oracle.estimate(params, args, state.key, step)
-    updates, opt_state = update(
-        found.grad,
-        state.opt_state,
-        params,
-        value=found.value,
-        grad=found.grad,
-        value_fn=lambda p, **_: oracle.evaluate(p, args, state.key, step)[0],
-        **axes,
-    )
-    searches = optax.tree.get_all_with_path(opt_state, "num_linesearch_steps")
-    found = found._replace(evaluations=found.evaluations + sum(n for _, n in searches))
-    return found, "value" if gives_objective(oracle.estimator) else "probe_mean", updates, opt_state
-
-
-def _read(
-    plan: Plan, name: str, state: Result, found: Estimate, value_at: Callable[[], Any]
-) -> Any:
-    if name == "value":
-        return value_at()
-    if name == "params":
-        return state.params
-    if name == "grad_norm":
-        if found.grad is None:
-            raise ValueError("grad_norm is hidden inside the chain. Pass the estimator to run.")
-        return jnp.sqrt(inner(found.grad, found.grad, plan.oracle.block_axis))
-    field = optax.tree.get(state.opt_state, name)
-    if field is None:
-        raise ValueError(
-            f"Cannot record {name!r}. Use 'value', 'params', 'grad_norm', a field of the "
-            "optimizer's state, or a dict from names to functions of (params, opt_state)."
-        )
-    return field
-
-
-def _like(new: Any, old: jax.Array) -> jax.Array:
-    """Some optax states change their float type in the first step, which a loop forbids."""
-    floats = all(jnp.issubdtype(jnp.result_type(x), jnp.floating) for x in (new, old))
-    return jnp.asarray(new, old.dtype) if floats else new
-
-
-def blank(dtype: Any) -> Any:
-    """What a row holds after its run has ended."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return np.asarray(np.nan, dtype)
-    return np.asarray(-1 if jnp.issubdtype(dtype, jnp.signedinteger) else 0, dtype)
+class _Kind(NamedTuple):
+    guarded: bool
+    lanes: bool
+    is_random: bool
+    block_axis: str | None
+    twins: tuple[int | None, ...]
 
 
 def take_step(
@@ -141,58 +40,94 @@ def take_step(
     Unless `guarded`, it checks only the value, and the caller must be able to take the step back.
     Without `lanes`, the caller must not call it once the run has ended.
     """
-    args = plan.oracle.with_batch(plan.sample, args, state.key, step)
-    found, value_name, updates, opt_state = _propose(plan, state, args, step)
-    opt_state = jax.tree.map(_like, opt_state, state.opt_state)
+    proposal = propose(plan, state, args, step, reuse=not lanes)
+    radius, stop = plan.radius(proposal.opt_state, step + 1), None
+    if plan.stop is not None:
+        moved = apply_updates(state.params, proposal.updates, key=state.key, step=step)
+        stop = plan.stop(moved, proposal.opt_state)
+    row, recording = history.row_of(plan, state, proposal, step)
+    kind = _Kind(guarded, lanes, proposal.is_random, plan.oracle.block_axis, proposal.twins)
+    outcome = proposal.found, proposal.value, proposal.updates, proposal.opt_state
+    return _conclude(kind, state, outcome, radius, stop, recording, step), row
+
+
+def _like(new: Any, old: jax.Array) -> jax.Array:
+    """Some optax states change their float type in the first step, which a loop forbids."""
+    floats = all(jnp.issubdtype(jnp.result_type(x), jnp.floating) for x in (new, old))
+    return jnp.asarray(new, old.dtype) if floats else new
+
+
+# It calls none of the user's code, so JAX may remember it, and a new call of `run` traces little.
+@jax.jit(static_argnums=0)
+def _conclude(
+    kind: _Kind, state: Result, outcome: Any, radius: Any, stop: Any, recording: Any, step: Any
+) -> Result:
+    found, value, updates, opt_state = outcome
+    opt_state, seen = jax.tree.map(_like, opt_state, state.opt_state), state.monitor
+    alive = state.status == Status.HEALTHY if kind.lanes else np.True_
+
+    def anywhere(fault: jax.Array) -> jax.Array:
+        return fault if kind.block_axis is None else jax.lax.pmax(fault, kind.block_axis)
+
+    # A bad batch is known before the update, so that taking that back needs no second state.
+    usable = jnp.isfinite(found.value) & (found.evidence != resolution.NOT_A_NUMBER)
+    usable &= value is None or jnp.isfinite(value)
+    bad_gradient: Any = np.False_
+    if kind.is_random and radius is None:  # an estimate is as finite as its values
+        bad_gradient = anywhere(resolution.fault(found.grad)) != resolution.NONE
+        # One that lasts is handed on in the end, since the optimizer may be made to mend it.
+        usable &= ~bad_gradient | (seen.streak == MAX_SKIPS) | (seen.mends > 0)
+    if kind.guarded and (kind.is_random or stop is not None):
+        opt_state = select(alive & usable, opt_state, state.opt_state)
+        # XLA would otherwise compute a velocity anew for the guard and for the parameters.
+        (moves, structure), kept = flatten(updates), jax.tree.leaves(opt_state)
+        pairs = zip(moves, kind.twins, strict=True)
+        updates = structure.unflatten(x if i is None else kept[i] for x, i in pairs)
+    # XLA stores a 16-bit update for the guard, and would keep the gradient to compute it again.
+    updates = jax.tree.map(
+        lambda x: jax.lax.optimization_barrier(x) if is_narrow(x) else x, updates
+    )
     params = apply_updates(state.params, updates, key=state.key, step=step)
 
-    status: Any = np.int32(Status.HEALTHY)
-    if guarded:
+    fault: Any = np.int32(resolution.NONE)
+    if kind.guarded:
         # Negated, so that XLA folds this sum into the check and the other into the final select,
         # where sharing one would write it out in between.
         mirrored = optax.apply_updates(*jax.tree.map(jnp.negative, (state.params, updates)))
-        status = plan.verdict(mirrored, plan.radius(opt_state, step + 1))
-    status = jnp.where(jnp.isfinite(found.value), status, np.int32(Status.NON_FINITE))
-    alive = state.status == Status.HEALTHY if lanes else True
-    accepted = alive & (status == Status.HEALTHY)
-    if plan.stop is not None:
-        status = jnp.where(
-            accepted & plan.stop(params, opt_state), np.int32(Status.STOPPED), status
-        )
-
-    def value_at() -> jax.Array:
-        return widen(plan.oracle.evaluate(state.params, args, state.key, step)[0])
-
-    def extras() -> dict[str, Any]:
-        return {
-            name: reader(state.params, state.opt_state)
-            if reader
-            else _read(plan, name, state, found, value_at)
-            for name, reader in plan.record
-            if name != value_name
-        }
-
-    due = step % plan.record_every == 0
-    row = only_when(due, extras) if plan.record and plan.record_every > 1 else extras()
-    spent = jnp.asarray(found.evaluations, jnp.int32)
-    if ("value", None) in plan.record and value_name != "value":
-        spent += due.astype(jnp.int32)
-    spent = jnp.minimum(spent, MAX_COUNT - state.num_evaluations)
+        # An estimate has one slope for all coordinates, which is cheaper to read.
+        slopes = found.grad if radius is None else jax.tree.map(lambda _: found.steepest, updates)
+        marks = monitor.pulls(seen, slopes, updates, found.value, radius)
+        fault = anywhere(resolution.fault(mirrored, radius, marks))
+    status = jnp.where(usable, verdict.status_of(fault), np.int32(Status.NON_FINITE))
+    taken = accepted = alive & (status == Status.HEALTHY)
+    spent = jnp.minimum(found.evaluations + recording, MAX_COUNT - state.num_evaluations)
+    spent = jnp.where(alive, spent, 0).astype(jnp.int32)
     seeing = (state.blind_steps < 0) | (found.evidence > 0)
     blind = jnp.where(seeing, -1, state.blind_steps - found.evidence)
 
-    row = {value_name: found.value, **row}
-    if lanes:
-        row = jax.tree.map(lambda x: jnp.where(alive, x, blank(jnp.result_type(x))), row)
-        spent = jnp.where(alive, spent, 0)
-        status, blind = select(alive, (status, blind), (state.status, state.blind_steps))
-        if plan.stop is not None:
-            opt_state = select(alive, opt_state, state.opt_state)
+    if kind.guarded and kind.is_random:
+        skipped = alive & ~usable & (seen.streak < MAX_SKIPS)
+        streak = seen.streak + skipped.astype(jnp.int32), seen.streak_evaluations + spent
+        streak = select(alive & (status != Status.NON_FINITE), (np.int32(0),) * 2, streak)
+        mends = seen.mends | (accepted & bad_gradient).astype(jnp.int32)
+        seen = seen._replace(streak=streak[0], streak_evaluations=streak[1], mends=mends)
+        status, taken = jnp.where(skipped, np.int32(Status.HEALTHY), status), accepted | skipped
+        state = state._replace(num_skipped=state.num_skipped + skipped.astype(jnp.int32))
+    if stop is not None:
+        status = jnp.where(accepted & stop, np.int32(Status.STOPPED), status)
+    counted = None
+    if kind.guarded:
+        params, counted = select(accepted, params, state.params), alive & usable
+        seen = seen._replace(pull=jnp.where(accepted, jnp.maximum(seen.pull, fault), seen.pull))
+        blind = jnp.where(counted, blind, state.blind_steps)
+    if radius is not None:
+        seen = seen._replace(radius=jnp.where(alive, radius, seen.radius).astype(seen.radius.dtype))
     return state._replace(
-        params=select(accepted, params, state.params) if guarded else params,
+        params=params,
         opt_state=opt_state,
-        step=state.step + accepted.astype(jnp.int32),
+        step=state.step + taken.astype(jnp.int32),
         num_evaluations=state.num_evaluations + spent,
-        status=status,
+        status=jnp.where(alive, status, state.status),
         blind_steps=blind,
-    ), row
+        monitor=seen._replace(values=monitor.with_value(seen.values, found.value, step, counted)),
+    )

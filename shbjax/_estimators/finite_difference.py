@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from shbjax._base.keys import Stream
 from shbjax._base.packing import Draw
-from shbjax._base.tracing import while_loop
+from shbjax._base.tracing import while_loop, zeros_as
 from shbjax._base.trees import flat_indices, merged_by_shape, select, shapes_of, total_size, widen
 from shbjax._estimators.blocks import SingleCoordinate, weighted
 from shbjax._estimators.probing import Estimate, Leaves, Prober, Probing, Slope
@@ -23,6 +23,7 @@ class _Progress(NamedTuple):
     total: jax.Array
     aux: Any
     evidence: jax.Array
+    steepest: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ class FiniteDifference(Probing):
         def point_itself() -> tuple[jax.Array, Any]:
             return prober.evaluate(leaves, 0)
 
-        value, aux = jax.tree.map(jnp.zeros_like, jax.eval_shape(point_itself))
+        value, aux = zeros_as(point_itself)
         # A loop of zero or one passes, which unlike `cond` does no work under `vmap` when unused.
         lone = empty & (prober.centre is None)
         _, (value, aux) = while_loop(
@@ -64,11 +65,13 @@ class FiniteDifference(Probing):
 
         zeros = [jnp.zeros_like(leaf) for leaf in leaves]
         total = widen(value)
-        start = _Progress(first, jnp.int32(0), zeros, total, aux, -(~empty).astype(jnp.int32))
+        evidence = -(~empty).astype(jnp.int32)
+        start = _Progress(first, jnp.int32(0), zeros, total, aux, evidence, jnp.zeros_like(total))
         end = while_loop(lambda done: done.coordinate < size, advance, start)
         mean = end.total / jnp.maximum(end.lines, 1).astype(total.dtype)
         evaluations = end.lines * len(prober.stencil.offsets) + lone.astype(jnp.int32)
-        return Estimate(mean, end.aux, weighted(end.grad, block), evaluations, end.evidence)
+        grad = weighted(end.grad, block)
+        return Estimate(mean, end.aux, grad, evaluations, end.evidence, end.steepest)
 
 
 def _ones(leaves: Sequence[jax.Array]) -> Leaves:
@@ -103,4 +106,5 @@ def _record(done: _Progress, line: Slope, leaves: Leaves, block: Draw | None) ->
         done.total + line.mean,
         select(done.lines == 0, line.aux, done.aux),
         jnp.maximum(done.evidence, line.evidence),
+        jnp.maximum(done.steepest, abs(line.slope)),
     )

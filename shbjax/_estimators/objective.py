@@ -5,10 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 
 from shbjax._base.checks import check_choice
+from shbjax._base.repeatable import repeatable_trace
 
+#: How often `sample` is traced again, by whether it uses its key. If not, it may be drawing from
+#: only a few batches.
+_REPEATS = {True: 3, False: 24}
+_OUTSIDE_JAX = (
+    "sample draws outside JAX, from NumPy or a Python iterator, so a compiled loop would train on "
+    "one batch. Draw from its key, as in `lambda key: data[jax.random.randint(key, (32,), 0, "
+    "len(data))]` with `data` a JAX array, or call the loader through jax.experimental.io_callback."
+)
 _UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -21,6 +31,15 @@ def check(fun: Any, noise_key: Any) -> None:
     if not callable(fun):
         raise TypeError(f"The objective must be a function, not a {type(fun).__name__}.")
     check_choice("noise_key", noise_key, (None, "shared", "independent"))
+
+
+def check_sample(sample: Callable[[jax.Array], Any], key: jax.Array) -> None:
+    """Refuses a `sample` that draws outside JAX, whose first batch would be compiled in."""
+
+    def arrays(key: jax.Array) -> list[Any]:
+        return [x for x in jax.tree.leaves(sample(key)) if jax.extend.core.valid_jaxtype(x)]
+
+    repeatable_trace(sample, _OUTSIDE_JAX, lambda t: _REPEATS[t.reads(0)], arrays, key)
 
 
 def call(fun: Callable[..., Any], has_aux: bool, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

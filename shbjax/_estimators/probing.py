@@ -48,6 +48,7 @@ class Estimate(NamedTuple):
     grad: Any
     evaluations: Any
     evidence: Any  # see resolution.evidence
+    steepest: Any = None  # the largest magnitude among the slopes that were measured
 
 
 class Slope(NamedTuple):
@@ -133,4 +134,5 @@ class Prober(NamedTuple):
         """The estimate of a step that probes one direction."""
         line = self.along(direction, block, 0)
         grad = _gradient(direction, block, line.slope, self.leaves)
-        return Estimate(line.mean, line.aux, grad, len(self.stencil.offsets), line.evidence)
+        count = len(self.stencil.offsets)
+        return Estimate(line.mean, line.aux, grad, count, line.evidence, abs(line.slope))

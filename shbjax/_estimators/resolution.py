@@ -12,34 +12,47 @@ from shbjax._base.trees import PyTree, is_narrow, merged_by_shape, widen
 #: Probes that agree to rounding are harmless at a flat or symmetric point. They count as blind
 #: only if the rounding could hide a slope at least this large.
 _HIDDEN_SLOPE = 1e-3
-#: What `fault` finds, from the least to the most serious.
-NONE, UNRESOLVED, NON_FINITE = 0, 1, 2
+#: What `fault` finds, from the least to the most serious. Lower codes are free for its `marks`.
+NONE, UNRESOLVED, NON_FINITE = 0, 3, 4
+#: The `evidence` of probes that were not all finite. It outranks that of any others.
+NOT_A_NUMBER = 2
 
 
 @jax.jit
-def fault(params: PyTree, radius: Any = None) -> jax.Array:
+def fault(params: PyTree, radius: Any = None, marks: PyTree = None) -> jax.Array:
     """Whether a coordinate is not finite, or so large that adding the radius may not change it.
 
     A 16-bit leaf is judged by its mean magnitude: trained weights always have a few large outliers.
+    With no fault, it is the largest of the `marks`, which thus need no pass of their own.
     """
-    leaves = [leaf for leaf in jax.tree.leaves(params) if jnp.size(leaf)]
-    codes = merged_by_shape((_codes(leaf, radius) for leaf in leaves), jnp.maximum)
+    leaves = jax.tree.leaves(params)
+    pairs = zip(leaves, jax.tree.leaves(marks) or [NONE] * len(leaves), strict=True)
+    codes = merged_by_shape((_codes(x, radius, m) for x, m in pairs if jnp.size(x)), jnp.maximum)
     worst = [jnp.max(part).astype(jnp.int32) for part in codes]
     return functools.reduce(jnp.maximum, worst) if worst else jnp.int32(NONE)
 
 
+def code_type(leaf: jax.Array) -> Any:
+    """XLA's CPU backend is quickest at reducing long rows of bytes, and short rows of words."""
+    return np.int8 if leaf.size > 32 else np.int32
+
+
 @jax.jit(inline=True)
-def _codes(leaf: jax.Array, radius: Any) -> jax.Array:
-    size = jnp.abs(widen(leaf))
-    # XLA's CPU backend is quickest at reducing long rows of bytes, and short rows of words.
-    code = np.int8 if size.size > 32 else np.int32
-    unresolved: Any = code(NONE)
+def _codes(leaf: jax.Array, radius: Any, marks: Any) -> jax.Array:
+    size, code = jnp.abs(widen(leaf)), code_type(leaf)
+    unresolved = jnp.asarray(marks).astype(code)
     if radius is not None:
         size = jnp.mean(size) if is_narrow(leaf) else size
         limit = jnp.asarray(radius, size.dtype) * (2 / float(jnp.finfo(leaf.dtype).eps))
         size = jnp.where(jnp.isnan(limit), limit, size)
         unresolved = jnp.where(size > limit, code(UNRESOLVED), unresolved)
     return jnp.where(size < np.inf, unresolved, code(NON_FINITE))
+
+
+def reach(params: PyTree, radius: Any) -> Any:
+    """The magnitude up to which the radius moves every leaf."""
+    gaps = [float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(params)]
+    return radius * (2 / max(gaps, default=1))
 
 
 def check_radius(params: PyTree, radius: Any) -> None:
@@ -62,4 +75,5 @@ def evidence(rise: jax.Array, values: jax.Array, radius: Any) -> jax.Array:
     """+1 if a stencil's `rise` stands above the rounding of its values, -1 if blind, else 0."""
     rounding = float(jnp.finfo(values.dtype).eps) * jnp.max(jnp.abs(values)).astype(rise.dtype)
     blind = rounding > _HIDDEN_SLOPE * jnp.asarray(radius, rise.dtype)
-    return jnp.where(jnp.abs(rise) > rounding, 1, jnp.where(blind, -1, 0)).astype(jnp.int32)
+    found = jnp.where(jnp.abs(rise) > rounding, 1, jnp.where(blind, -1, 0))
+    return jnp.where(jnp.isfinite(rise), found, NOT_A_NUMBER).astype(jnp.int32)

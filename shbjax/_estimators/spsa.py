@@ -11,7 +11,7 @@ from shbjax._base import draws
 from shbjax._base.checks import check_choice, check_count
 from shbjax._base.keys import Stream
 from shbjax._base.packing import Draw
-from shbjax._base.tracing import stacked_map
+from shbjax._base.tracing import fori_loop, stacked_map
 from shbjax._base.trees import shapes_of, widen
 from shbjax._estimators.blocks import weighted
 from shbjax._estimators.probing import Estimate, Leaves, Prober, Probing, Slope, scaled
@@ -75,7 +75,8 @@ class SPSA(Probing):
         mean = _mean_of_lines(self.directions, self.parallel, source, lines.slope, leaves)
         aux = jax.tree.map(lambda rows: rows[0], lines.aux)
         grad, evaluations = weighted(mean, block), count * len(prober.stencil.offsets)
-        return Estimate(jnp.mean(lines.mean), aux, grad, evaluations, jnp.max(lines.evidence))
+        evidence, steepest = jnp.max(lines.evidence), jnp.max(abs(lines.slope))
+        return Estimate(jnp.mean(lines.mean), aux, grad, evaluations, evidence, steepest)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -93,7 +94,7 @@ def _mean_of_lines(
     else:
         # Made from a slope, so that the sums are not allocated while the probes still run.
         zeros = [jnp.full_like(widen(leaf), 0 * slopes[0]) for leaf in leaves]
-        total = jax.lax.fori_loop(
+        total = fori_loop(
             0, len(slopes), lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros
         )
     return [part.astype(leaf.dtype) for part, leaf in zip(total, leaves, strict=True)]

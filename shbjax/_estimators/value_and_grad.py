@@ -12,7 +12,8 @@ from jax import lax
 from shbjax._base import keys
 from shbjax._base.checks import RADIUS, check_floats
 from shbjax._base.keys import KeyLike, Tag
-from shbjax._base.tracing import is_traced
+from shbjax._base.staging import Trace
+from shbjax._base.tracing import is_traced, manual_axes
 from shbjax._base.trees import PyTree, flatten, shapes_of, widen
 from shbjax._estimators import objective, resolution
 from shbjax._estimators.finite_difference import FiniteDifference
@@ -52,8 +53,10 @@ class Oracle:
         """The objective's arguments, led by the step's batch if there is a `sample`."""
         if sample is None:
             return args
-        local = keys.per_device(data, self.data_axis)
-        return sample(keys.user_key(keys.stream(local, Tag.BATCH, step))), *args
+        key = keys.user_key(keys.stream(keys.per_device(data, self.data_axis), Tag.BATCH, step))
+        if is_traced():
+            objective.check_sample(sample, key)
+        return sample(key), *args
 
     def evaluate(
         self, params: PyTree, args: tuple[Any, ...], data: jax.Array, step: Any, number: Any = 0
@@ -82,6 +85,8 @@ class Oracle:
         def evaluate(point: Leaves, number: Any) -> tuple[jax.Array, Any]:
             return self.evaluate(structure.unflatten(point), args, data, step, number)
 
+        if manual_axes() and self.data_axis is None and self.block_axis is None:
+            _refuse_unnamed_axes(Trace(evaluate, leaves, 0))
         stencil = make_stencil(self.estimator.stencil, self.estimator.order)
         centre, aux = evaluate(leaves, 0) if stencil.uses_centre else (None, None)
         local = keys.per_device(keys.first_device(data, self.data_axis), self.block_axis)
@@ -124,6 +129,16 @@ class Oracle:
             copies = jax.grad(lambda x: lax.psum(x, axis))(lax.axis_index(axis).astype(float))
             grad = jax.tree.map(lambda g: g / copies.astype(g.dtype), grad)
         return Estimate(widen(value), aux, grad, 1, 1)
+
+
+def _refuse_unnamed_axes(evaluation: Trace) -> None:
+    """Devices that share a value must probe one direction, or each its own. Only users know."""
+    for axis in evaluation.contents.axes & set(manual_axes()):
+        raise ValueError(
+            f"The objective combines the devices of axis {axis!r}, so their probes must be "
+            f"coordinated. Pass block_axis={axis!r} if each holds a part of the parameters, or "
+            f"data_axis={axis!r} if each holds a part of the data."
+        )
 
 
 def check_estimator(estimator: Any) -> None:

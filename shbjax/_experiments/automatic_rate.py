@@ -84,6 +84,10 @@ def _tidy(fixed: Row, history: dict[str, np.ndarray], setting: int) -> list[Row]
     ]
 
 
+def _final_median(accuracy: np.ndarray) -> float:
+    return float(shbjax.quantiles(accuracy[:, -1], 0.5, axis=0, higher_is_better=True))
+
+
 def _accuracy_axes(ax: Any, values: np.ndarray, title: str) -> None:
     low, high = np.nanquantile(values[..., 1:], [0.01, 1])
     ax.set(title=title, xlabel="epoch", ylabel="held-out accuracy", ylim=(low - 0.01, high + 0.01))
@@ -96,9 +100,10 @@ def against_schedules(trainer: Trainer, rates: Sequence[float], path: Path) -> l
         history = trainer.train(make, rates, [MOMENTUM])
         curves.append(history["accuracy"])
         for i, rate in enumerate(rates):
-            shbjax.plot.band(history["accuracy"][i], ax=axes[i], label=label, color=colour)
+            accuracy = history["accuracy"][i]
+            shbjax.plot.band(accuracy, ax=axes[i], label=label, color=colour, higher_is_better=True)
             rows += _tidy({"schedule": label, "rate": rate}, history, i)
-            summary[i][label] = float(np.median(history["accuracy"][i, :, -1]))
+            summary[i][label] = _final_median(accuracy)
     for ax, rate in zip(axes, rates, strict=True):
         _accuracy_axes(ax, np.stack(curves), f"initial rate {rate:g}")
         ax.get_legend().remove()
@@ -139,7 +144,7 @@ def by_momentum(trainer: Trainer, rate: float, path: Path, *, reduce: bool) -> l
                 "epoch lowered": float(shbjax.quantiles(lowered[i], 0.5, axis=0)),
                 "epoch first fired": float(shbjax.quantiles(fired[i], 0.5, axis=0)),
                 "cuts": float(np.median(history["num_cuts"][i, :, -1])),
-                "accuracy": float(np.median(accuracy[:, -1])),
+                "accuracy": _final_median(accuracy),
             }
         )
     _accuracy_axes(left, history["accuracy"], "triangle: momentum lowered; dot: first detection")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -129,7 +130,8 @@ def measure(
     numbers = {"rate": trial.rate, "snr_db": trial.snr_db or 0.0, "step_size": trial.step_size}
     noise = None if trial.snr_db is None else 0.0
     shared = dataclasses.replace(trial, rate=1.0, snr_db=noise, step_size=0.0)
-    with jax.enable_x64(trial.dtype == "float64"):
+    with jax.enable_x64(trial.dtype == "float64"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", shbjax.FailedRunWarning)  # the tables count them
         steps, values, diverged_at, evaluations = shbjax.sweep(
             _program(shared, trial.rate < 1),
             seeds,

@@ -10,7 +10,7 @@ import numpy as np
 from shbjax._base import draws, keys
 from shbjax._base.checks import MOMENTUM, RATE, check_floats
 from shbjax._base.keys import KeyLike, Tag
-from shbjax._base.tracing import is_traced
+from shbjax._base.tracing import is_traced, plain_arithmetic
 from shbjax._base.trees import PyTree, flatten, select, shapes_of, widen
 from shbjax._estimators.probing import shifted
 from shbjax._estimators.spsa import SPSA
@@ -46,6 +46,7 @@ def gains_from(radius: Any, rise: Any, noise: Any, momentum: float, evaluations:
     return Gains(radius, (1 - momentum) / curvature, momentum, curvature, noise, evaluations)
 
 
+@plain_arithmetic()
 def calibrate(
     fun: Callable[..., Any],
     params: PyTree,

@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._base.tracing import is_traced
-from shbjax._drivers.cache import RecentlyUsed
+from shbjax._base.host import as_it_is_now
+from shbjax._base.tracing import is_traced, plain_arithmetic
+from shbjax._drivers.programs import jitted
 from shbjax._estimators import objective
 from shbjax._minimize import outcome, search
 from shbjax._minimize.job import Job, Schedule, noise_keys
 from shbjax._minimize.space import Layout
 from shbjax._minimize.state import Search
 
-_PROGRAMS: RecentlyUsed[Callable[..., Any]] = RecentlyUsed()
+# Each call traces the objective anew. JAX remembers these, which take far longer.
+_begin, _absorb = jax.jit(search.begin, static_argnums=(5, 6)), jax.jit(search.absorb)
 
 
 def _search(
@@ -31,7 +33,7 @@ def _search(
     x0, limits, data, epsilon, given = inputs
     layout = layout._replace(dtypes=tuple(map(jax.dtypes.canonicalize_dtype, layout.dtypes)))
     x0, epsilon = jnp.asarray(x0, float), max(layout.epsilon, float(jnp.finfo(float).eps))
-    setup, state = search.begin(x0, jnp.asarray(limits), data, epsilon, given, *schedule[1:])
+    setup, state = _begin(x0, jnp.asarray(limits), data, epsilon, given, *schedule[1:])
 
     def evaluate(rows: jax.Array, turn: Any, lines: int | None) -> jax.Array:
         extra = {}
@@ -51,7 +53,7 @@ def _search(
 
     def one_round(turn: jax.Array, carry: tuple[Search, Any]) -> tuple[Search, Any]:
         values = evaluate(search.propose(setup, carry[0]), turn, schedule.lines)
-        return search.absorb(setup, carry[0], values), carry[1] + jnp.sum(~jnp.isfinite(values))
+        return _absorb(setup, carry[0], values), carry[1] + jnp.sum(~jnp.isfinite(values))
 
     state, skipped = jax.lax.fori_loop(0, schedule.rounds, one_round, (state, jnp.zeros((), int)))
     average, best = search.place(setup, jnp.stack([state.average, state.best]))
@@ -72,15 +74,15 @@ def _search(
 def minimize_compiled(
     fun: Callable[..., Any], job: Job, args: tuple[Any, ...], batched: bool, noise_key: str | None
 ) -> outcome.MinimizeResult:
-    fixed = fun, batched, noise_key, job.layout, job.schedule
+    whole = functools.partial(_search, fun, batched, noise_key, job.layout, job.schedule)
     if is_traced():
-        return outcome.MinimizeResult(_search(*fixed, job.inputs, args))
-    compiled = _PROGRAMS.get(fixed, lambda: jax.jit(functools.partial(_search, *fixed)))
-    with jax.enable_x64(jax.config.jax_enable_x64 or np.dtype(float) in job.layout.dtypes):
-        # JAX remembers a NumPy array's conversion across changes of precision, but not a view's.
-        args = jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, args)
-        fields = jax.device_get(compiled(job.inputs, args))
+        with plain_arithmetic():
+            return outcome.MinimizeResult(whole(job.inputs, args))
+    wide = jax.config.jax_enable_x64 or np.dtype(float) in job.layout.dtypes
+    with jax.enable_x64(wide), plain_arithmetic():
+        args = jax.tree.map(as_it_is_now, args)
+        fields = jax.device_get(jitted(whole, job.inputs, args)(job.inputs, args))
     x = fields.pop("x")
-    result = outcome.MinimizeResult(jax.tree.map(np.ndarray.item, fields), x=x)
+    result = outcome.MinimizeResult(jax.tree.map(lambda x: np.asarray(x).item(), fields), x=x)
     result["message"] = result.message
     return result

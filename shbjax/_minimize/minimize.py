@@ -1,8 +1,5 @@
 """`minimize`: a good answer from a noisy black box, with no tuning."""
 
-import inspect
-import os
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +8,16 @@ import jax
 
 from shbjax._base.keys import KeyLike
 from shbjax._base.trees import PyTree
-from shbjax._drivers.checkpoint import PathLike, Timer
-from shbjax._drivers.progress import Progress
+from shbjax._drivers.drive import check_interval, drive
+from shbjax._drivers.progress import Interrupted
 from shbjax._estimators import objective
 from shbjax._minimize.calibrate import Gains
 from shbjax._minimize.compiled import minimize_compiled
 from shbjax._minimize.job import make_job
-from shbjax._minimize.minimizer import Minimizer, as_number
-from shbjax._minimize.outcome import MESSAGES, Ending, MinimizeResult
+from shbjax._minimize.minimizer import Minimizer
+from shbjax._minimize.outcome import Ending, MinimizeResult
+from shbjax._minimize.search_job import SearchJob
+from shbjax._storage.files import PathLike
 
 
 def minimize(
@@ -74,8 +73,8 @@ def minimize(
             `callback(intermediate_result)` if that is its argument's name. Raising `StopIteration`
             ends the search.
         progress: As in `run`.
-        checkpoint: A file to save to, and to continue from if it exists. A Python function cannot
-            be identified, so use one file for each objective.
+        checkpoint: A file to save to, and to continue from if it exists. If `fun` or `args` seem to
+            have changed, a stored point is evaluated again, outside the budget, to see if they did.
         checkpoint_every: Seconds between saves.
         resume: An unfinished result of the same call, to continue exactly.
         jac: Unused, as are `hess`, `hessp` and `tol`; SciPy and Qiskit pass them.
@@ -111,97 +110,16 @@ def minimize(
         job = make_job(x0, budget, key, bounds, scales, gains)
         return minimize_compiled(fun, job, args, batched, noise_key)
 
+    check_interval(checkpoint_every)
     minimizer = Minimizer(x0, budget=budget, key=key, bounds=bounds, scales=scales, gains=gains)
-    if resume is not None:
-        minimizer.restore(resume.minimizer)
-    elif checkpoint is not None and os.path.exists(checkpoint):
-        minimizer.restore(checkpoint)
-    timer, report = Timer(checkpoint_every), _reporter(callback)
-
-    def save() -> None:
-        if checkpoint is not None:
-            began = time.monotonic()
-            minimizer.save(checkpoint)
-            timer.wrote(began)
-
-    save()  # so that a path that cannot be written fails before any work is done
-    ending = None
-    try:
-        bar = Progress(int(budget), "eval", progress, minimizer.nfev)
-        with bar, jax.default_matmul_precision("highest"):
-            while not minimizer.done and ending is None:
-                whole = _evaluate(
-                    minimizer, fun, args, batched, noise_key, checkpoint and timer, bar
-                )
-                if checkpoint is not None and timer.due():
-                    save()
-                if whole and report is not None and not minimizer.done:
-                    ending = report(minimizer.result())
-    except KeyboardInterrupt:
-        ending = Ending.INTERRUPTED
-    except Exception as error:
-        vars(error)["result"] = minimizer.result()
-        error.add_note(
-            f"shbjax.minimize stopped after {minimizer.nfev} evaluations. This exception's "
-            "`result` holds the work so far: pass it as resume= to continue."
-        )
-        raise
-    finally:
-        save()
-    result = minimizer.result()
-    if ending is not None and not minimizer.done:
-        result.update(status=int(ending), message=MESSAGES[ending])
-    return result
-
-
-def _reporter(callback: Any) -> Callable[[MinimizeResult], Ending | None] | None:
-    if callback is None:
-        return None
-    try:
-        wants_result = set(inspect.signature(callback).parameters) == {"intermediate_result"}
-    except ValueError:  # a builtin with no signature
-        wants_result = False
-
-    def report(result: MinimizeResult) -> Ending | None:
+    search = SearchJob(minimizer, fun, args, batched, noise_key, callback)
+    every = None if checkpoint is None else checkpoint_every
+    with jax.default_matmul_precision("highest"):
+        has_file = checkpoint is not None and search.open(checkpoint, checkpoint_every)
+        if resume is not None:
+            minimizer.restore(resume.minimizer)
         try:
-            callback(intermediate_result=result) if wants_result else callback(result.x)
-        except StopIteration:
-            return Ending.STOPPED
-        return None
-
-    return report
-
-
-def _evaluate(
-    minimizer: Minimizer,
-    fun: Callable[..., Any],
-    args: tuple[Any, ...],
-    batched: bool,
-    noise_key: str | None,
-    timer: Any,
-    bar: Progress,
-) -> bool:
-    """Evaluates the points asked, and returns True, or stops early when a checkpoint is due.
-
-    Whatever is raised, the values so far are told and every call is counted.
-    """
-    points, before = minimizer.ask(stacked=batched), minimizer.nfev
-    keys = None if noise_key is None else minimizer.noise_keys(noise_key == "shared")
-    calls, values = 0, []
-    try:
-        if batched:
-            calls = minimizer.num_asked
-            minimizer.tell(fun(points, *args, **{} if keys is None else {"key": keys}))
-            return True
-        for point in points:
-            calls += 1
-            value = fun(point, *args) if keys is None else fun(point, *args, key=keys[calls - 1])
-            values.append(as_number(value))
-            bar.reach(before + calls)
-            if timer and timer.due():
-                break
-        return calls == len(points)
-    finally:
-        minimizer.tell(values, partial=True)
-        minimizer.abandon(before + calls - minimizer.nfev)
-        bar.reach(minimizer.nfev)
+            return drive(search, progress, every, has_file and resume is None)
+        except Interrupted:
+            search.ending = Ending.INTERRUPTED
+            return search.result()

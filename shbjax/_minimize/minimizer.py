@@ -1,7 +1,9 @@
 """The search with an ask and tell interface, for objectives that are ordinary Python."""
 
 import contextlib
+import errno
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,15 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from shbjax._base.keys import KeyLike
-from shbjax._base.tracing import is_traced
+from shbjax._base.tracing import is_traced, plain_arithmetic
 from shbjax._base.trees import PyTree
-from shbjax._drivers import checkpoint, program
-from shbjax._drivers.checkpoint import PathLike
 from shbjax._minimize import outcome, search
 from shbjax._minimize.calibrate import Gains
 from shbjax._minimize.gauge import Gauge
 from shbjax._minimize.job import make_job, noise_keys
 from shbjax._minimize.state import Dials, Search, Setup
+from shbjax._storage.checkpoint import Checkpoint, Stored
+from shbjax._storage.files import PathLike, another_job
+from shbjax._storage.fingerprint import fingerprint, matches
 
 
 @functools.cache
@@ -31,15 +34,12 @@ def _cpu() -> Any:
 
 @contextlib.contextmanager
 def _own_settings() -> Iterator[None]:
-    """Float64 on the host, for this thread and this moment only. NaN is ordinary data here."""
+    """Float64 on the host, for this thread and this moment only."""
     with (
         jax.enable_x64(True),
         jax.default_device(_cpu()),
         jax.default_matmul_precision("highest"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
+        plain_arithmetic(),
     ):
         yield
 
@@ -217,24 +217,37 @@ class Minimizer:
             fields, x=x, nfev=self.nfev, num_skipped=skipped, message=message, minimizer=self
         )
 
-    def _identity(self) -> program.Fingerprint:
-        # On a logarithmic scale, one huge bound does not drown the differences among the rest.
-        x0, limits, *rest = self._inputs
-        return program.fingerprint(
-            [str(self._schedule.budget), x0, np.arcsinh(np.nan_to_num(limits)), *rest]
-        )
+    def _best_centre(self) -> tuple[Any, float, float]:
+        """A point, along a leading axis; a value seen there, or infinity; and the first value."""
+        packed, rows = self._now[:2]
+        dials = _unpack(np.asarray(packed), self._layout.size, self._schedule.lines).dials
+        return self._layout.unflatten(rows[-1:]), float(dials.best_value), float(dials.first_value)
 
-    def _snapshot(self) -> tuple[program.Fingerprint, dict[str, np.ndarray]]:
+    def _identity(self) -> dict[str, list[Any]]:
+        x0, limits, key, epsilon, gains = self._inputs
+        return {
+            "x0": [x0, epsilon],
+            "budget": [str(self._schedule.budget)],
+            "key": [key],
+            "bounds or scales": [limits],
+            "gains": [gains],
+        }
+
+    def _open(self, path: PathLike) -> tuple[Checkpoint, Stored | None]:
+        def format_1_inputs() -> list[Any]:
+            x0, limits, *rest = self._inputs
+            return [str(self._schedule.budget), x0, np.arcsinh(np.nan_to_num(limits)), *rest]
+
+        file = Checkpoint(path, "minimize", self._identity())
+        return file, file.read(format_1_inputs)
+
+    def _snapshot(self) -> dict[str, np.ndarray]:
         packed, rows, told, rounds, skipped = self._now
         counts = np.array([rounds, skipped, self._abandoned])
         arrays = {"state": packed, "rows": rows, "values": told, "counts": counts}
-        return self._identity(), {name: np.asarray(array) for name, array in arrays.items()}
+        return {name: np.asarray(array) for name, array in arrays.items()}
 
-    def _adopt(self, source: Any, identity: program.Fingerprint, arrays: dict[str, Any]) -> None:
-        if not self._identity().matches(identity):
-            raise checkpoint.another_job(
-                source, "its x0, budget, key, bounds, scales or gains differ"
-            )
+    def _adopt(self, arrays: dict[str, Any]) -> None:
         rounds, skipped, self._abandoned = arrays["counts"].tolist()
         with _own_settings():
             packed = jnp.asarray(arrays["state"])
@@ -242,13 +255,7 @@ class Minimizer:
 
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint. It refuses to replace any file but one of this same search."""
-        identity, arrays = self._snapshot()
-        with contextlib.suppress(FileNotFoundError):
-            if not identity.matches(
-                program.Fingerprint(*checkpoint.read(path, "minimize")[0]["inputs"])
-            ):
-                raise checkpoint.another_job(path, "it holds another search")
-        checkpoint.write(path, {"kind": "minimize", "inputs": identity}, arrays)
+        self._open(path)[0].save(self._snapshot())
 
     def restore(self, source: "PathLike | Minimizer") -> None:
         """Continues from a file that `save` wrote, or from another minimizer, which is unchanged.
@@ -256,10 +263,14 @@ class Minimizer:
         This one must have been made with the same arguments.
         """
         if isinstance(source, Minimizer):
-            self._adopt("resume", *source._snapshot())
+            for name, parts in source._identity().items():
+                if not matches(self._identity()[name], fingerprint(parts)):
+                    raise another_job("resume", f"it differs in its {name}")
+            self._adopt(source._snapshot())
+        elif (stored := self._open(source)[1]) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(source))
         else:
-            header, arrays = checkpoint.read(source, "minimize")
-            self._adopt(source, program.Fingerprint(*header["inputs"]), arrays)
+            self._adopt(stored.arrays)
 
     def __repr__(self) -> str:
         return f"Minimizer({self.nfev} of {self._schedule.budget} evaluations)"

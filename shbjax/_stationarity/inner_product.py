@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from shbjax._base.checks import MOMENTUM, check_count
 from shbjax._base.trees import PyTree, select, wide_zeros
-from shbjax._stationarity.protocol import Observation, Verdict, count, scalar
+from shbjax._stationarity.protocol import Observation, Verdict, count, no_limit, scalar
 
 
 class Period(NamedTuple):
@@ -67,7 +67,7 @@ class InnerProductTest:
             MOMENTUM._replace(name="low_momentum").check(self.low_momentum)
 
     def init(self, params: PyTree) -> InnerProductState:
-        sums = scalar(params), scalar(params), scalar(params, jnp.inf)
+        sums = scalar(params), scalar(params), no_limit(params)
         return InnerProductState(wide_zeros(params), count(), count(-1), *sums)
 
     def observe(self, state: InnerProductState, seen: Observation) -> tuple[Any, Verdict]:
@@ -82,7 +82,9 @@ class InnerProductTest:
         energy = state.step_energy + seen.inner(seen.last_move, seen.last_move) / self.period
 
         check = steps % self.period == 0
-        slowed = self.heuristic(Period(energy, state.previous_step_energy, steps, seen.params))
+        before = state.previous_step_energy
+        before = jnp.where(before < no_limit(before), before, jnp.inf)
+        slowed = self.heuristic(Period(energy, before, steps, seen.params))
         switched_at = jnp.where(check & (state.switched_at < 0) & slowed, steps, state.switched_at)
         stationary = check & (total < 0)
         previous = jnp.where(check, energy, state.previous_step_energy)

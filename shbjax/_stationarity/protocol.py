@@ -1,13 +1,15 @@
 """What a stationarity test sees, and what it answers."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 
 from shbjax._base.tracing import any_lane, only_when
 from shbjax._base.trees import PyTree, inner, is_small, wide_dtype
+
+T = TypeVar("T")
 
 
 class Observation(NamedTuple):
@@ -19,12 +21,13 @@ class Observation(NamedTuple):
     params: PyTree
     last_move: PyTree  # the previous step's displacement, if the test asked for it
     axis_name: str | None
+    momentum: Any = 0.0
 
     def inner(self, left: PyTree, right: PyTree) -> jax.Array:
         return inner(left, right, self.axis_name).astype(self.energy.dtype)
 
-    def measure_if(self, due: jax.Array, measure: Callable[[], jax.Array]) -> jax.Array:
-        """A scalar that costs a pass over the parameters, skipped when it is not due."""
+    def measure_if(self, due: jax.Array, measure: Callable[[], T]) -> T:
+        """Scalars that cost a pass over the parameters, skipped when they are not due."""
         return measure() if is_small(self.grad) else only_when(any_lane(due), measure)
 
 
@@ -37,6 +40,8 @@ class Verdict(NamedTuple):
     drifting: Any = False
     #: Their mean squared norm while they did.
     energy: Any = None
+    #: The last step's `drifting` was mistaken, so its raise should be taken back.
+    retracted: Any = False
 
 
 @runtime_checkable
@@ -48,6 +53,11 @@ class Test(Protocol):
 
 def scalar(params: PyTree, value: Any = 0.0) -> jax.Array:
     return jnp.full((), value, wide_dtype(*jax.tree.leaves(params)))
+
+
+def no_limit(like: PyTree) -> jax.Array:
+    """The largest float. A state that held infinity would trip `jax_debug_infs`."""
+    return scalar(like, jnp.finfo(wide_dtype(*jax.tree.leaves(like))).max)
 
 
 def count(value: int = 0) -> jax.Array:

@@ -12,6 +12,7 @@ from shbjax._base import keys
 from shbjax._base.checks import RADIUS
 from shbjax._base.keys import KeyLike
 from shbjax._base.trees import PyTree, wide_dtype
+from shbjax._estimators.probing import Estimate
 from shbjax._estimators.value_and_grad import Estimator, Oracle, check_estimator, gives_objective
 
 _USE_THE_FUNCTION = "Compute the gradient with shbjax.value_and_grad and pass it to update instead."
@@ -21,6 +22,12 @@ _UNSAFE_WRAPPERS = {
     "would check the placeholder and let a NaN estimate through",
     "optax.transforms._masking": "masked or partition, where it would see only some parameters",
 }
+#: optax's code that hands a link's output on, and makes no use of the placeholder that it replaces.
+_SAFE_WRAPPERS = "optax.transforms._combining", "optax.schedules._inject", "optax._src.base"
+
+
+class _Settings(Exception):
+    """How a link answers `link_settings`, from inside whatever wraps it."""
 
 
 class EstimateGradientState(NamedTuple):
@@ -43,6 +50,18 @@ def find_link(opt_state: PyTree) -> EstimateGradientState | None:
     return next(filter(is_link, jax.tree.leaves(opt_state, is_leaf=is_link)), None)
 
 
+def link_settings(update: Callable[..., Any], opt_state: PyTree, params: PyTree) -> Any:
+    """The link's estimator and `noise_key`, so that `run` can estimate before it calls `update`."""
+    try:
+        update(params, opt_state, params, value_fn=_Settings)
+    except _Settings as answer:
+        return answer.args
+    raise ValueError(
+        "Something that wraps estimate_gradient drops the extra arguments of update, so run cannot "
+        "give it the objective. Remove the link, and pass its estimator to run."
+    )
+
+
 def _refuse_unsafe_position() -> None:
     """Raises if optax code between the user and this link would make it silently wrong.
 
@@ -53,9 +72,11 @@ def _refuse_unsafe_position() -> None:
         frame = frame.f_back
     while frame is not None and frame.f_globals.get("__name__", "").startswith("optax."):
         module = frame.f_globals["__name__"]
-        if module in _UNSAFE_WRAPPERS:
+        if module not in _SAFE_WRAPPERS:
+            wrapper = frame.f_code.co_qualname.partition(".")[0]
+            reason = f"{wrapper}, which would take the placeholder for the gradient"
             raise ValueError(
-                f"estimate_gradient cannot run inside {_UNSAFE_WRAPPERS[module]}. "
+                f"estimate_gradient cannot run inside {_UNSAFE_WRAPPERS.get(module, reason)}. "
                 f"Chain it before the wrapper. Or: {_USE_THE_FUNCTION}"
             )
         if module == "optax.transforms._combining" and frame.f_locals.get("new_state"):
@@ -76,7 +97,7 @@ def estimate_gradient(
     """A first link that ignores its input and emits a gradient estimate at `params`.
 
     `value_and_grad` does the same job and works with every wrapper; prefer it. This link raises
-    after another link, and inside `MultiSteps`, `apply_if_finite`, `masked` or `partition`.
+    after another link, and inside any of optax's wrappers but `chain` and `inject_hyperparams`.
 
     Args:
         estimator: `SPSA` or `FiniteDifference`.
@@ -115,9 +136,12 @@ def estimate_gradient(
         value_fn: Callable[..., Any] | None = None,
         data_axis: str | None = None,
         block_axis: str | None = None,
+        link_estimate: Estimate | None = None,
         **extra_args: Any,
     ) -> tuple[PyTree, EstimateGradientState]:
         _refuse_unsafe_position()
+        if value_fn is _Settings:
+            raise _Settings(estimator, noise_key)
         fun = default_fn if value_fn is None else value_fn
         if fun is None:
             raise TypeError(
@@ -127,7 +151,9 @@ def estimate_gradient(
         if params is None:
             raise TypeError("estimate_gradient needs the params: update(None, state, params).")
         oracle = Oracle(fun, estimator, False, noise_key, data_axis, block_axis)
-        found = oracle.checked_estimate(params, (), state.probe_key, state.probe_count)
+        found = link_estimate or oracle.checked_estimate(
+            params, (), state.probe_key, state.probe_count
+        )
         return found.grad, pack(
             state.probe_count + 1,
             state.probe_key,

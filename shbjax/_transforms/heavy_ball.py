@@ -1,5 +1,6 @@
 """Stochastic heavy ball and Nesterov's method."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from shbjax._base.checks import (
     check_floats,
     check_same_shapes,
 )
-from shbjax._base.trees import PyTree, wide_zeros, widen
+from shbjax._base.trees import PyTree, is_narrow, wide_zeros, widen
 from shbjax._transforms import rounding
 
 
@@ -23,16 +24,30 @@ class HeavyBallState(NamedTuple):
     master: PyTree  # float32 copies of 16-bit leaves; None when not kept
 
 
-def init_ball(params: PyTree, *, coasts: bool, master_copy: bool) -> HeavyBallState:
-    check_floats(params, "heavy_ball", allow_complex=True)
-    return HeavyBallState(
-        jnp.zeros((), jnp.int32),
-        wide_zeros(params) if coasts else None,
-        rounding.master_copy(params) if master_copy else None,
-    )
+def ball_initializer(*, coasts: bool, master_copy: bool) -> Callable[[PyTree], HeavyBallState]:
+    """The `init` of heavy ball.
+
+    `optax.tree.map_params` calls it on a placeholder to find the copies of the parameters, and
+    cannot pair a copy that holds None with other trees. So it is shown the master as a copy only if
+    the last real parameters were all 16-bit, and otherwise as one ordinary field.
+    """
+    master_is_whole = False
+
+    def init(params: PyTree) -> HeavyBallState:
+        nonlocal master_is_whole
+        check_floats(params, "heavy_ball", allow_complex=True)
+        count = jnp.zeros((), jnp.int32)
+        master = rounding.master_copy(params) if master_copy else None
+        if type(params).__name__ != "_ParamsPlaceholder":
+            master_is_whole = all(map(is_narrow, jax.tree.leaves(params)))
+        elif master_copy and not master_is_whole:
+            master = count
+        return HeavyBallState(count, wide_zeros(params) if coasts else None, master)
+
+    return init
 
 
-@jax.jit
+@jax.jit(inline=True)  # so that `run` can see that the update is the new velocity
 def roll(
     grads: PyTree, state: HeavyBallState, params: PyTree, rate: Any, momentum: Any, ahead: Any
 ) -> tuple[PyTree, HeavyBallState]:
@@ -95,8 +110,7 @@ def heavy_ball(
     MOMENTUM.check(momentum)
     coasts = not (isinstance(momentum, int | float) and momentum == 0)
 
-    def init(params: PyTree) -> HeavyBallState:
-        return init_ball(params, coasts=coasts, master_copy=master_copy)
+    init = ball_initializer(coasts=coasts, master_copy=master_copy)
 
     def update(
         updates: PyTree,

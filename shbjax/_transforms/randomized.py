@@ -25,6 +25,27 @@ class GradientNoiseState(NamedTuple):
     noise_key: jax.Array
 
 
+_KEYED = BlockUpdateState, GradientNoiseState
+
+
+def with_distinct_keys(opt_state: PyTree) -> PyTree:
+    """The state, in which a link that has the key of an earlier one of its kind has a new one."""
+    earlier: list[Any] = []
+
+    def separated(node: Any) -> Any:
+        if not isinstance(node, _KEYED):
+            return node
+        count, data = node
+        if rivals := [other[1] for other in earlier if type(other) is type(node)]:
+            own = keys.user_key(keys.stream(data, Tag.LINK, len(earlier)))
+            shared = jnp.any(jnp.all(jnp.stack(rivals) == data[None], axis=1))
+            node = type(node)(count, jnp.where(shared, jax.random.key_data(own), data))
+        earlier.append(node)
+        return node
+
+    return jax.tree.map(separated, opt_state, is_leaf=lambda node: isinstance(node, _KEYED))
+
+
 def _keyed_link(
     name: str,
     state_type: Callable[[jax.Array, jax.Array], Any],
@@ -65,7 +86,8 @@ def block_update(blocks: Blocks, *, key: KeyLike) -> optax.GradientTransformatio
     Args:
         blocks: `SingleCoordinate`, `MultiCoordinate`, `Bernoulli`, `ContiguousBlock` or
             `RandomLeaves`.
-        key: A JAX key or an int. It may be the key given to other components.
+        key: A JAX key or an int. It may be the key of `run` or of another kind of link. Two
+            `block_update`s need two keys, except under `run`, which separates equal ones.
 
     >>> link = shbjax.block_update(shbjax.SingleCoordinate(), key=0)
     >>> masked, state = link.update(jnp.ones(4), link.init(jnp.ones(4)))
@@ -108,7 +130,8 @@ def gradient_noise(
     Give one of the two levels, as a number or a schedule.
 
     Args:
-        key: A JAX key or an int. It may be the key given to other components.
+        key: A JAX key or an int. It may be the key of `run` or of another kind of link. Two
+            `gradient_noise`s need two keys, except under `run`, which separates equal ones.
         snr_db: `20 * log10` of the current gradient's norm over the noise's root-mean-square norm.
         stddev: The standard deviation on each coordinate. After SPSA, `sigma / (sqrt(2) * c)`
             gives the per-coordinate measurement noise of the paper's Eq. 89.

@@ -14,12 +14,12 @@ from shbjax._base.checks import (
     Setting,
     check_floats,
 )
-from shbjax._base.tracing import jit_when_eager
+from shbjax._base.tracing import jit_for_tests, unchecked_floats
 from shbjax._base.trees import PyTree
 from shbjax._stationarity import surge
 from shbjax._stationarity.drift import DriftTest
 from shbjax._stationarity.protocol import Test, count, scalar
-from shbjax._transforms.heavy_ball import init_ball, roll
+from shbjax._transforms.heavy_ball import ball_initializer, roll
 from shbjax._transforms.stationarity import (
     DEFAULT_TEST,
     ReduceOnStationarityState,
@@ -33,7 +33,8 @@ _LOWEST, _HIGHEST = 1e-8, 1e4  # the default bounds, as multiples of the given r
 _MAX_SKIPS = 10
 
 
-@jit_when_eager(static_argnums=(0, 1))
+@jit_for_tests
+@unchecked_floats()
 def _reduce(
     test: Test, axis: str | None, grads: PyTree, state: Any, params: PyTree, settings: Any
 ) -> tuple[PyTree, ReduceOnStationarityState]:
@@ -42,10 +43,13 @@ def _reduce(
     )
     step, scale = state.ball.ball_count, state.rate_scale
     seen = observation(grads, params, state.ball.velocity, scale, axis)
-    test_state, verdict = test.observe(state.test_state, seen)
-    surge_state, cut, raised = None, jnp.ones_like(scale), scale
+    test_state, verdict = test.observe(state.test_state, seen._replace(momentum=momentum))
+    scale = jnp.where(verdict.retracted, scale / 2, scale)
+    surge_state, cut, brake, raised = None, jnp.ones_like(scale), jnp.ones_like(scale), scale
     if state.surge_state is not None:
-        surge_state, cut = surge.observe(state.surge_state, seen.energy, step, scale, verdict)
+        surge_state, cut, brake = surge.observe(
+            state.surge_state, seen.energy, step, scale, verdict
+        )
         raised = jnp.maximum(scale, jnp.minimum(2 * scale, surge_state.ceiling))
 
     def bounded(value: jax.Array) -> jax.Array:
@@ -58,7 +62,7 @@ def _reduce(
 
     # A lasting run of bad gradients is passed on, or the optimizer would stall in silence.
     streak = jnp.where(seen.usable, 0, state.skip_streak + 1)
-    size = jnp.where(streak > _MAX_SKIPS, jnp.nan, now / cut)
+    size = jnp.where(streak > _MAX_SKIPS, jnp.nan, now / brake)
     # The given momentum and the test's limit on it are kept apart, so the former can be injected.
     coasting = jnp.where(alarm, 0, jnp.minimum(momentum, state.momentum_limit))
     clean = jax.tree.map(lambda c, g: c.astype(jnp.result_type(g)), seen.grad, grads)
@@ -139,6 +143,8 @@ def reduce_on_stationarity(
         highest = _HIGHEST * most if max_learning_rate is None else max_learning_rate
         return *rates, *momenta, _FACTOR.at(factor, step), lowest, highest
 
+    init_ball = ball_initializer(coasts=True, master_copy=True)
+
     def init(params: PyTree) -> ReduceOnStationarityState:
         check_floats(params, "reduce_on_stationarity")
         rate, _, coasting, *_ = settings(count())
@@ -154,7 +160,7 @@ def reduce_on_stationarity(
             momentum_limit=scalar(params, 1),
             test_state=test.init(params),
             surge_state=surge.init(params) if isinstance(test, DriftTest) else None,
-            ball=init_ball(params, coasts=True, master_copy=True),
+            ball=init_ball(params),
         )
 
     def update(

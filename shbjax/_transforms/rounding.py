@@ -1,4 +1,4 @@
-"""Keeping small updates to 16-bit parameters from being rounded away."""
+"""Keeping small updates from being rounded away."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from jax import lax
 from shbjax._base import keys
 from shbjax._base.keys import KeyLike, Tag
 from shbjax._base.trees import PyTree, flatten, is_narrow, widen
+
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # its fraction, in 32 bits
 
 
 def _rounded(wide: jax.Array, dtype: Any) -> jax.Array:
@@ -45,43 +47,74 @@ def compensate(moves: PyTree, like: PyTree, master: PyTree, params: PyTree) -> t
     return structure.unflatten(updates), structure.unflatten(masters)
 
 
+def _uniform(words: jax.Array) -> jax.Array:
+    return (words >> 8).astype(jnp.float32) * 2.0**-24
+
+
 def _round_at_random(wide: jax.Array, dtype: Any, words: jax.Array) -> jax.Array:
     info = jnp.finfo(dtype)
     exponent = lax.bitcast_convert_type(wide, jnp.uint32) & np.uint32(0x7F800000)
     power = jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float32), float(info.tiny))
     spacing = jnp.maximum(power * float(info.eps), np.finfo(np.float32).tiny)
     steps = wide / spacing
-    up = (words >> 8).astype(jnp.float32) * 2.0**-24 < steps - jnp.floor(steps)
+    up = _uniform(words) < steps - jnp.floor(steps)
     rounded = (jnp.floor(steps) + up.astype(jnp.float32)) * spacing
     return jnp.where(jnp.isfinite(wide), rounded, wide).astype(dtype)
 
 
-def apply_updates(params: PyTree, updates: PyTree, *, key: KeyLike, step: Any = 0) -> PyTree:
-    """`optax.apply_updates`, but 16-bit leaves round up or down at random, without bias.
+@jax.jit(inline=True)
+def _add_dithered(leaf: jax.Array, update: jax.Array, threshold: jax.Array) -> jax.Array:
+    """The sum, in which an update between `threshold` and half of a last place is a whole one.
 
-    Small updates then add up on average, with no float32 copy of the parameters. `run` applies
-    updates this way. Pass a new key or a new step each time.
+    It compares bits, which are ordered as the magnitudes are, and take fewer operations.
+    """
+    word, digits = np.dtype(f"u{leaf.dtype.itemsize}").type, jnp.finfo(leaf.dtype).nmant
+
+    def bits(x: Any) -> jax.Array:
+        return lax.bitcast_convert_type(jnp.asarray(x, leaf.dtype), word)
+
+    sign, exponent = (np.array(x, leaf.dtype).view(word) for x in (-0.0, np.inf))
+    place, move = (bits(leaf) & exponent) - word(digits << digits), bits(update)
+    under_half = place - word(1 << digits) - (move & ~sign)  # wraps around if it is over
+    promoted = under_half < bits(0.5) - bits(jnp.minimum(threshold, 0.5))
+    return leaf + lax.bitcast_convert_type(
+        jnp.where(promoted, place | move & sign, move), leaf.dtype
+    )
+
+
+def apply_updates(params: PyTree, updates: PyTree, *, key: KeyLike, step: Any = 0) -> PyTree:
+    """`optax.apply_updates`, but small updates add up on average, with no copy of the parameters.
+
+    A 16-bit leaf rounds up or down at random, without bias. In a wider leaf, an update under half
+    of the last place, which would be lost, moves it by a whole place in that share of the steps.
+    `run` applies updates this way. Pass a new key or a new step each time.
 
     >>> params = jnp.ones(10_000, jnp.bfloat16)
     >>> moved = shbjax.apply_updates(params, jnp.full_like(params, 1e-3), key=0)
     >>> round(float(moved.astype(jnp.float32).mean()), 3)
     1.001
     """
-    if not any(map(is_narrow, jax.tree.leaves(params))):
-        return optax.apply_updates(params, updates)
-    return _apply_at_random(params, updates, keys.stream(keys.key_data(key), Tag.ROUNDING, step))
+    return _apply(params, updates, keys.stream(keys.key_data(key), Tag.ROUNDING, step))
 
 
 @jax.jit
-def _apply_at_random(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
-    wide = optax.apply_updates(jax.tree.map(widen, params), jax.tree.map(widen, updates))
-    # Tied to the step, the hash's first rounds cannot be stored outside a loop over steps.
-    source = lax.optimization_barrier(source)
+def _apply(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
+    # One threshold serves all coordinates, so it costs no hash. A Weyl sequence spreads it evenly.
+    turn = jnp.asarray(source.step).astype(jnp.uint32) + source.data[0] + source.data[1]
+    threshold = _uniform(turn * _GOLDEN_RATIO + np.uint32(2**31))
     leaves, structure = flatten(params)
-    rounded = jax.tree.leaves(wide)
-    for i, leaf in enumerate(leaves):
-        if is_narrow(leaf):
+    if any(map(is_narrow, leaves)):
+        # Tied to the step, the hash's first rounds cannot be stored outside a loop over steps.
+        source = lax.optimization_barrier(source)
+    moved = []
+    for i, (leaf, update) in enumerate(zip(leaves, structure.flatten_up_to(updates), strict=True)):
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            moved.append(optax.apply_updates(leaf, update))
+        elif is_narrow(leaf):
             # One hash a coordinate fuses into the update; shared ones would need a buffer.
             words = jax.random.bits(source.generator(i), leaf.shape, jnp.uint32)
-            rounded[i] = _round_at_random(rounded[i], leaf.dtype, words)
-    return structure.unflatten(rounded)
+            wide = optax.apply_updates(widen(leaf), widen(update))
+            moved.append(_round_at_random(wide, leaf.dtype, words))
+        else:
+            moved.append(_add_dithered(leaf, update, threshold))
+    return structure.unflatten(moved)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from shbjax._base.checks import check_floats
-from shbjax._base.tracing import jit_when_eager
+from shbjax._base.tracing import jit_for_tests, unchecked_floats
 from shbjax._base.trees import PyTree, wide_zeros, widen
 from shbjax._stationarity.inner_product import InnerProductTest
 from shbjax._stationarity.protocol import Test, count, scalar
@@ -64,7 +64,8 @@ def watch_stationarity(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-@jit_when_eager(static_argnums=(0, 1))
+@jit_for_tests
+@unchecked_floats()
 def _watch(
     test: Test, axis: str | None, grads: PyTree, state: WatchState, params: PyTree, moves: PyTree
 ) -> WatchState:

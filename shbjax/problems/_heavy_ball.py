@@ -28,8 +28,8 @@ def _shift_and_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     if not on_cpu():
         return by_maximum()
-    plain = jnp.zeros((), x.dtype), jnp.sum(jnp.exp(x))
-    unsafe = ~((plain[1] > 1e-15) & (plain[1] < 1e30))
+    total = jnp.sum(jnp.exp(x))
+    plain, unsafe = (jnp.zeros_like(total), total), ~((total > 1e-15) & (total < 1e30))
     return lax.cond(any_lane(unsafe), lambda: select(unsafe, by_maximum(), plain), lambda: plain)
 
 
@@ -83,6 +83,7 @@ def _hilbert_problem(
     coupling: Callable[[jax.Array], jax.Array],
     minimum: Callable[[], float],
 ) -> Problem:
+    @jax.jit
     def fun(params: jax.Array) -> jax.Array:
         if axis_name is None:
             return matrix.quadratic_form(params) + coupling(widen(params))
@@ -109,7 +110,7 @@ def hilbert_logsumexp(
     """J1: `x @ A @ x + logsumexp(x)`, which is convex. `init` is standard normal.
 
     Parameters have shape `(num_blocks, block_size)`. With `axis_name`, `fun` takes one device's
-    share of the blocks under `pmap`, and returns the total on every device.
+    share of the blocks under `pmap` or `shard_map`, and returns the total on every device.
 
     >>> problem = shbjax.problems.hilbert_logsumexp(4, 50)
     >>> round(problem.minimum - math.log(200), 6)
@@ -118,7 +119,11 @@ def hilbert_logsumexp(
 
     def coupling(x: jax.Array) -> jax.Array:
         local = _logsumexp(x)
-        return local if axis_name is None else jax.nn.logsumexp(lax.all_gather(local, axis_name))
+        if axis_name is None:
+            return local
+        # Unlike an all_gather, these show shard_map that every device has the same total.
+        shift = lax.pmax(lax.stop_gradient(local), axis_name)
+        return shift + jnp.log(lax.psum(jnp.exp(local - shift), axis_name))
 
     matrix = BlockHilbert(num_blocks, block_size)
     minimum = functools.partial(_logsumexp_minimum, num_blocks, block_size)

@@ -148,7 +148,7 @@ def _classifier(
     shape = (x.shape[1] + 1,) if binary else (x.shape[1] + 1, int(y.max()) + 1)
 
     def loss(w: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.mean(losses(x @ w[:-1] + w[-1], y)) + l2 / 2 * jnp.sum(w**2)
+        return jnp.mean(losses(x @ w[:-1] + w[-1:], y)) + l2 / 2 * jnp.sum(w**2)
 
     return _data_problem(
         name, loss, (x, y), shape, batch_size, 0.0, np.zeros(shape) if l2 else None

@@ -27,6 +27,11 @@ def to_numpy(leaf: Any) -> np.ndarray:
     return np.asarray(leaf)
 
 
+def as_it_is_now(leaf: Any) -> Any:
+    """JAX may remember its conversion of a NumPy array that has changed since, but not a view's."""
+    return leaf.view() if isinstance(leaf, np.ndarray) else leaf
+
+
 def from_numpy(array: Any, like: Any) -> Any:
     """Undoes what `to_numpy` does to a key."""
     return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array

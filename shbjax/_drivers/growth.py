@@ -1,0 +1,67 @@
+"""Whether a run's values have blown up. docs/verdicts.md states the rules."""
+
+from typing import Any, NamedTuple
+
+from shbjax._drivers.monitor import Monitor, samples
+
+#: A rise counts once it is this many times its yardstick, throughout this many last steps.
+_RISE, _LASTING = 100.0, 6
+#: Noise, drift, momentum and a warm-up together raise a value no faster than this power of time.
+_DEGREE = 4
+#: Parameters are far at this many times their first size (or 1), and have run away at the second.
+_FAR, _RUN_AWAY = 10.0, 1e3
+#: Short of that, exponential growth counts once it is this large and has changed their size so.
+_LARGE_RISE, _RESIZED = 1e3, 0.1
+#: A first value under this, in itself and as a share of its first change, is a minimum of zero.
+_NEGLIGIBLE = 1e-6
+
+
+class Growth(NamedTuple):
+    #: The last step at which the value was seen not to be blown up, or -1 if it is not now.
+    blown_up_at: Any
+    unbounded: Any
+    #: Whether the last values are above the first.
+    has_risen: Any
+
+
+def growth(xp: Any, monitor: Monitor, steps: Any, size: Any) -> Growth:
+    """`size` is that of the parameters after so many steps. `xp` is NumPy or jax.numpy."""
+    at, held = samples(xp, monitor, steps)
+    largest = xp.finfo(monitor.values.dtype).max
+
+    def earliest(chosen: Any, among: Any) -> Any:
+        step = xp.min(xp.where(chosen, at, steps))
+        return xp.sum(xp.where(chosen & (at == step), among, 0))
+
+    def least(chosen: Any, among: Any) -> Any:
+        return xp.min(xp.where(chosen, among, largest))
+
+    first = earliest(held, monitor.values)
+    rises = xp.where(held, monitor.values, first) - first
+    change, fall = abs(earliest(rises != 0, rises)), -xp.min(rises)
+    recent = held & (at >= xp.maximum(steps - _LASTING, steps // 2))
+    rise = xp.where(recent.any(), least(recent, rises), 0)
+
+    # The first yardstick is what noise could have made of the first change, by the time the value
+    # outgrew that. The second is the first value itself. Neither is less than the deepest fall.
+    allowed = xp.maximum(change * (xp.maximum(at, 0) + 1).astype(rise.dtype) ** _DEGREE, fall)
+    by_growth = least(rises / _RISE > allowed, allowed)
+    at_zero = abs(first) < _NEGLIGIBLE * xp.minimum(change, 1)
+    by_size = xp.where(at_zero, largest, xp.maximum(abs(first), fall))
+    before = monitor.start_size
+    far = size / _FAR > xp.maximum(before, 1)
+    large = (rise > _LARGE_RISE) & (abs(size - before) > _RESIZED * before)
+    peak = -least(recent, -rises)
+    fast = (far | large) & (peak / _RISE > by_growth) & (rise / _RISE > xp.maximum(change, fall))
+    high = far & (rise / _RISE > by_size)
+    yardstick = xp.minimum(xp.where(fast, by_growth, largest), xp.where(high, by_size, largest))
+    below = held & (rises / _RISE <= yardstick) & ~recent
+    blown_up_at = xp.where(fast | high, xp.max(xp.where(below, at, 0)), -1)
+
+    # Falling faster than any such power, both overall and in the last half of the run.
+    halfway = -least(held & (at < steps // 2), rises)
+    unbounded = (-rise / _RISE > change * steps.astype(rise.dtype) ** _DEGREE) & (
+        -rise / _RISE > xp.maximum(halfway, 0)
+    )
+    unbounded &= size / _RUN_AWAY > xp.maximum(before, 1)
+    return Growth(blown_up_at, unbounded, rise > 0)

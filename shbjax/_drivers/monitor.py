@@ -1,0 +1,134 @@
+"""The few numbers that a run keeps for its verdict, at the cost of one write a step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from shbjax._base.trees import PyTree, merged_by_shape, shapes_of, total_size, widen
+from shbjax._estimators import resolution
+
+#: The values kept are those of the first steps, of the last odd step in each quarter of every
+#: doubling after that, and of the last few even steps.
+_FIRST, _SPREAD, _LATEST = 8, 112, 3
+#: Dennis and Schnabel's relative gradient, `|g| * length / |f|`, under which a point is stationary.
+#: The length is the parameters' size, but at most `_RADII` times an estimator's radius.
+_RELATIVE_GRADIENT, _RADII = 0.03, 30.0
+#: A value that a move of this many last places would take below zero is at its minimum.
+_PLACES = 64
+_TINY = 1e-20
+#: What a step's gradient and update show. The later ones outrank the earlier.
+IDLE, PULLED, AT_ZERO = 0, 1, 2
+#: Marks a place in `values` that holds none. Unlike NaN, JAX's debugging modes let it pass.
+EMPTY = float(np.finfo(np.float32).min)
+
+
+class Monitor(NamedTuple):
+    """What a run remembers in order to reach its verdict. Its fields are not public."""
+
+    ending: jax.Array  # the status that ended the loop, before any judgement
+    streak: jax.Array  # steps skipped since the last good one
+    streak_evaluations: jax.Array
+    mends: jax.Array  # 1 once the optimizer has made a finite update of a non-finite gradient
+    pull: jax.Array  # the highest of IDLE, PULLED and AT_ZERO so far
+    blew_up: jax.Array  # for the message of a run that then overflowed
+    values: jax.Array
+    radius: jax.Array  # of the next step; 0 for autodiff
+    start_size: jax.Array
+    start_hash: jax.Array
+
+
+class Survey(NamedTuple):
+    """What one look at the parameters shows."""
+
+    fault: jax.Array
+    size: jax.Array  # the largest magnitude
+    hash: jax.Array  # tells whether anything has moved, with no copy to compare
+
+
+def fresh(start: Survey, ending: Any) -> Monitor:
+    counts = [jnp.asarray(n, jnp.int32) for n in (ending, 0, 0, 0, IDLE)]
+    values, zero = jnp.full(_FIRST + _SPREAD + _LATEST, EMPTY, float), jnp.zeros((), float)
+    return Monitor._make([*counts, jnp.bool(False), values, zero, *map(jnp.asarray, start[1:])])
+
+
+@jax.jit(inline=True)
+def _mixed(leaf: jax.Array) -> jax.Array:
+    words = lax.bitcast_convert_type(leaf, np.dtype(f"u{leaf.dtype.itemsize}"))
+    words = (words ^ words >> 31 >> 1).astype(jnp.uint32) * np.uint32(0x9E3779B1)
+    return words ^ words >> 15
+
+
+@jax.jit(static_argnums=2)
+def survey(params: PyTree, radius: Any, axis: str | None) -> Survey:
+    leaves = [widen(leaf) for leaf in jax.tree.leaves(lax.stop_gradient(params))]
+    # Not `abs`, which XLA would share with `fault`, and keep for all leaves at once.
+    magnitudes = merged_by_shape((jnp.maximum(x, -x) for x in leaves), jnp.maximum)
+    sizes = [jnp.max(x, initial=0) for x in magnitudes]
+    size = jnp.max(jnp.stack([jnp.zeros((), float), *(x.astype(float) for x in sizes)]))
+    sums = (jnp.sum(part, dtype=jnp.uint32) for part in merged_by_shape(map(_mixed, leaves)))
+    total, fault = sum(sums, jnp.zeros((), jnp.uint32)), resolution.fault(params, radius)
+    total = lax.bitcast_convert_type(total, jnp.int32)
+    if axis is None:
+        return Survey(fault, size, total)
+    return Survey(lax.pmax(fault, axis), lax.pmax(size, axis), lax.psum(total, axis))
+
+
+def place_of(step: Any) -> jax.Array:
+    """Where a step's value is kept, until a later one takes its place."""
+    power = 31 - lax.clz(step | _FIRST)
+    spread = 4 * power + (step >> power - 2 & 3) - 4
+    latest = _FIRST + _SPREAD + lax.rem(step >> 1, np.int32(_LATEST))
+    return jnp.where(step < _FIRST, step, jnp.where(step & 1 == 1, spread, latest))
+
+
+def with_value(values: jax.Array, value: jax.Array, step: Any, wanted: Any = None) -> jax.Array:
+    place, value = place_of(step), value.astype(values.dtype)
+    if wanted is not None:
+        old = lax.dynamic_index_in_dim(values, place, keepdims=False, allow_negative_indices=False)
+        value = jnp.where(wanted, value, old)
+    return lax.dynamic_update_index_in_dim(values, value, place, 0, allow_negative_indices=False)
+
+
+def samples(xp: Any, monitor: Monitor, steps: Any) -> tuple[Any, Any]:
+    """The step that each of the values is from, after so many steps; and which places hold one."""
+    place = np.arange(_FIRST, _FIRST + _SPREAD) + 4
+    ends = (((place % 4 + 5) << place // 4 - 2) - 1).astype(np.int32)
+    half, turn = (steps - 1) // 2, np.arange(_LATEST, dtype=np.int32)
+    at = xp.concatenate(
+        [
+            np.arange(_FIRST, dtype=np.int32),
+            xp.minimum(ends, (steps - 2) | 1),
+            2 * (half - (half - turn) % _LATEST),
+        ]
+    )
+    return at, (monitor.values != EMPTY) & xp.isfinite(monitor.values)
+
+
+def pulls(
+    monitor: Monitor, slopes: PyTree, updates: PyTree, value: jax.Array, radius: Any
+) -> PyTree:
+    """For each coordinate, whether the optimizer tries to move it along a slope that matters.
+
+    Only a run that never moves needs this, so the start gives the parameters' size.
+    """
+    share = value.astype(monitor.start_size.dtype) / max(
+        total_size(shapes_of(jax.tree.leaves(updates))), 1
+    )
+    size = jnp.maximum(monitor.start_size, _TINY)
+    length = size if radius is None else jnp.minimum(size, _RADII * radius)
+    return jax.tree.map(lambda g, u: _pull(g, u, share, size, length), slopes, updates)
+
+
+@jax.jit(inline=True)
+def _pull(slope: jax.Array, update: jax.Array, share: Any, size: Any, length: Any) -> jax.Array:
+    slope, code = abs(widen(slope)), resolution.code_type(update)
+    info = jnp.finfo(slope.dtype)
+    steep = (_RELATIVE_GRADIENT * abs(share) / length).astype(slope.dtype)
+    zero = (share / size / (_PLACES * float(info.eps))).astype(slope.dtype)
+    pulled = (update != 0) & (slope > steep)
+    return jnp.where(
+        slope > jnp.where(share < 0, info.max, zero), code(AT_ZERO), pulled.astype(code)
+    )

@@ -1,0 +1,1 @@
+"""Layer 2: checkpoint files, and how they know the job that wrote them."""
