@@ -97,7 +97,8 @@ def reduce_on_stationarity(
 
     This is Algorithm 2 of Chee and Li. With the default test, the rate also doubles while the
     gradients drift one way, and halves at once if their norm surges, so the starting rate matters
-    little. No decision depends on the sign, offset or units of the loss.
+    little. No decision depends on the sign, offset or units of the loss. Give `update` the
+    parameters, from which it sees whether a later link, such as a projection, alters its moves.
 
     `optax.tree.get(state, name)` and `run(..., record=names)` read `"learning_rate"`,
     `"momentum"`, `"statistic"`, `"num_cuts"`, `"stationary_at"` (the steps taken until the first
