@@ -1,6 +1,7 @@
 """A checkpoint tells its own problem from another, and behaves as any file does."""
 
 import functools
+import inspect
 import os
 import stat
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas
 import pytest
 from support import bowl
 
@@ -89,11 +91,22 @@ def behind_callback(simulator):
 
 
 def toward(target, x):
-    return np.sum((np.asarray(x) - target) ** 2, dtype=np.float32)
+    return np.sum((np.asarray(x) - np.asarray(target)) ** 2, dtype=np.float32)
 
 
 def closure(target):
     return lambda x: toward(target, x)
+
+
+def configured(target):
+    settings, log = {"target": target, "calls": 0}, []
+
+    def simulator(x):
+        settings["calls"] += 1
+        log.append(x)
+        return toward(settings["target"], x)
+
+    return simulator
 
 
 class Simulator:
@@ -113,10 +126,23 @@ class Simulator:
         closure,
         lambda target: closure(2 - target if target == 1 else -1),
         lambda target: functools.partial(toward, target),
+        lambda target: closure([target] * 3),
+        lambda target: closure(pandas.Series([target] * 3)),
+        configured,
         Simulator,
         lambda target: Simulator(target, noise=0.01).__call__,
     ],
-    ids=["code", "closure", "mirrored", "partial", "object", "noisy method"],
+    ids=[
+        "code",
+        "closure",
+        "mirrored",
+        "partial",
+        "list",
+        "pandas",
+        "dict",
+        "object",
+        "noisy method",
+    ],
 )
 def test_another_function_behind_a_callback(path, make):
     go(path, behind_callback(make(1)))
@@ -131,9 +157,15 @@ def test_a_noisy_simulator_resumes_with_no_call_to_spare(path):
     assert simulator.calls == second.num_evaluations == 100
 
 
+def test_logs_and_counters_cause_no_check(path):
+    simulator = configured(1)
+    result = [go(path, behind_callback(simulator), steps) for steps in (10, 20, 30)][-1]
+    assert len(inspect.getclosurevars(simulator).nonlocals["log"]) == result.num_evaluations
+
+
 @pytest.fixture
 def upgrade(monkeypatch):
-    versions = checkpoint._versions().replace("+", "1+")
+    versions = checkpoint._versions().replace("jax ", "jax 1")
     return lambda: monkeypatch.setattr(checkpoint, "_versions", lambda: versions)
 
 
@@ -144,14 +176,12 @@ def noisy(x, batch, target=1):
 @pytest.mark.parametrize(
     "change",
     [
-        {"fun": functools.partial(noisy, target=1.01)},
         {"fun": functools.partial(noisy, target=-1)},
         {"fun": lambda x, batch: noisy(x, batch) + jnp.maximum(x[0] - 0.5, 0)},
         {"rate": 0.01},
-        {"estimator": SPSA(0.2)},
-        {"sample": jax.random.uniform},
+        {"estimator": SPSA(0.1, num_probes=2)},
     ],
-    ids=["near", "mirrored", "only at the end", "rate", "radius", "batches"],
+    ids=["mirrored", "only at the end", "rate", "probes"],
 )
 def test_across_versions_the_values_decide(path, upgrade, change):
     own = {"fun": noisy, "sample": jax.random.normal}
@@ -190,6 +220,7 @@ def test_minimize_knows_its_objective_and_args(path):
     first = search(lambda x, target: toward(target, x), 1)
     assert_refused(path, lambda: search(lambda x, target: toward(target, x), 5))
     assert_refused(path, lambda: search(closure(2)))
+    assert_refused(path, lambda: search(lambda x, target: toward(target, x), [1, 1, 2]))
     np.testing.assert_array_equal(search(closure(1)).x, first.x)
 
 

@@ -77,6 +77,24 @@ def test_an_error_that_no_value_shows_still_gives_a_true_state(hidden):
     assert_equal(part, go(fun, steps=int(part.step)))
 
 
+@pytest.mark.parametrize("sample", [None, jax.random.normal])
+def test_an_adjoint_solver_that_raises(sample):
+    simulator = Flaky(31)
+
+    @jax.custom_vjp
+    def solve(x):
+        return bowl(x)
+
+    def adjoint(x, weight):
+        return (2 * weight * (x - 1) + 0 * jax.pure_callback(simulator, SCALAR, x),)
+
+    solve.defvjp(lambda x: (bowl(x), x), adjoint)
+    fun, options = lambda x, *_: solve(x), {"estimator": None, "sample": sample}
+    with pytest.raises(ConnectionError) as caught:
+        go(fun, steps=60, **options)
+    assert_equal(go(fun, caught.value.result, 30, **options), go(fun, steps=60, **options))
+
+
 def test_an_interrupt_inside_a_callback():
     simulator = Flaky(51, KeyboardInterrupt)
     with pytest.raises(shbjax.Interrupted) as caught:

@@ -37,6 +37,7 @@ CASES = {
     "non-negative": (optax.keep_params_nonnegative(), TARGET.clip(0)),
     "mask": (optax.stateless(lambda update, _: update * FREE), np.where(FREE, TARGET, START)),
     "clip": (optax.clip(0.003), TARGET),
+    "every fourth step": (optax.apply_every(4), TARGET),
 }
 
 

@@ -75,6 +75,17 @@ def test_other_settings_and_noisy_objectives_are_refused(folder):
             released.JOBS[name](checkpoint=folder / f"{name}.npz", **change)
 
 
+def test_another_rate_for_a_noisy_run_of_0_2(tmp_path):
+    path = shutil.copy(DATA / "0.2.0" / "noisy.npz", tmp_path)
+    options = {"sample": jax.random.normal, "estimator": shbjax.SPSA(0.1), "checkpoint": path}
+
+    def fun(x, batch):
+        return released.bowl(x) + 0.1 * batch
+
+    with pytest.raises(shbjax.CheckpointError, match="other values"):
+        shbjax.run(fun, shbjax.heavy_ball(0.02, 0.5), jnp.zeros(5), num_steps=30, key=0, **options)
+
+
 def test_a_stored_run_gets_todays_verdict(folder):
     with pytest.warns(shbjax.FailedRunWarning):
         result = released.blown_up(checkpoint=folder / "blown_up.npz")

@@ -259,6 +259,13 @@ def test_steep_walls_throw_no_run_out():
     assert shbjax.sweep(one, range(1000, 1200))[:, 150:].max() < 1.5
 
 
+def test_a_gradient_that_grows_by_itself_does_not_stop_the_run():
+    """Down from a plateau, the norm goes on rising after an alarm, however small the rate."""
+    optimizer, start = reduce_on_stationarity(0.1), jnp.full(2, 2.0)
+    result = run(lambda x: -jnp.exp(-x @ x), optimizer, start, num_steps=1500, key=0)
+    assert abs(result.params).max() < 1e-3
+
+
 def test_a_schedule_is_multiplied_by_the_cuts():
     schedule = shbjax.schedules.power_decay(0.1, 0.3)
     history = train(reduce_on_stationarity(schedule, test=DistanceTest())).history

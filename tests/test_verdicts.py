@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import bowl
+from support import bowl, flat
 
 import shbjax
 from shbjax import SPSA, Status, heavy_ball, run
@@ -27,6 +27,10 @@ def logistic(w):
     return optax.sigmoid_binary_cross_entropy(FEATURES @ w, labels).mean()
 
 
+def dying(x):
+    return jnp.where(abs(x).max() < 1e9, bowl(x), 1.0)
+
+
 BLOW_UPS = {
     "bowl": (bowl, heavy_ball(1.95), ZEROS, 150, {}),
     "early": (bowl, heavy_ball(1.95), ZEROS, 20, {}),
@@ -34,6 +38,9 @@ BLOW_UPS = {
     "from a value of 0": (lambda x: bowl(x) - 5, heavy_ball(1.95), ZEROS, 60, {}),
     "tiny loss": (lambda x: 1e-15 * bowl(x), heavy_ball(1.95e15), ZEROS, 40, {}),
     "large parameters": (lambda x: bowl(x - 1e4), optax.sgd(1.5), ZEROS + 1e4, 15, {}),
+    "mild": (lambda x: bowl(x - 1e4), optax.sgd(1.1), ZEROS + 1e4, 42, {}),
+    "tiny parameters": (lambda x: bowl(x * 1e9), heavy_ball(1.95e-18), ZEROS, 20, {}),
+    "to a dead network": (dying, optax.sgd(10.0), ZEROS, 200, {}),
     "slow": (bowl, optax.sgd(1.002), ZEROS, 2000, {}),
     "after converging": (bowl, optax.sgd(lambda t: jnp.where(t < 40, 0.1, 1.5)), ZEROS, 90, {}),
     "one row": (bowl, heavy_ball(1.95), ZEROS, 100, {"record_every": 1000}),
@@ -50,7 +57,7 @@ def test_a_finite_blow_up_is_blamed_on_the_rate(drive, case):
     result = go(drive, *arguments, **options)
     assert result.status == Status.DIVERGED and 0 <= result.diverged_at <= result.step
     assert "learning rate" in result.message and "radius" not in result.message
-    assert np.isfinite(result.params).all()
+    assert np.isfinite(flat(result.params)).all()
 
 
 def test_the_step_is_where_the_rise_began():
@@ -79,6 +86,12 @@ def test_a_distant_minimum_is_blamed_on_the_radius(drive):
     optimizer = optax.stateless(lambda g, _: jnp.full_like(g, 1e3))
     result = go(drive, fun, optimizer, ZEROS, 500, estimator=SPSA(0.01))
     assert result.status == Status.RADIUS_LOST and "learning rate" not in result.message
+
+
+def test_so_is_a_radius_that_decays_to_zero(drive):
+    estimator = SPSA(optax.cosine_decay_schedule(0.1, 30))
+    result = go(drive, bowl, heavy_ball(0.01), ZEROS, 30, estimator=estimator)
+    assert result.status == Status.RADIUS_LOST and "decay to zero" in result.message
 
 
 @pytest.mark.four_devices
@@ -150,6 +163,13 @@ BOX = optax.stateless(lambda u, x: jnp.clip(x + u, -1, 0.5) - x)
 HEALTHY = {
     "at the minimum": (bowl, heavy_ball(0.01), ONES, {}),
     "at it, by SPSA": (bowl, heavy_ball(1e-4), ONES, {"estimator": SPSA(1e-3)}),
+    "at it, below zero": (
+        lambda x: bowl(x) - 1e3,
+        heavy_ball(0.01),
+        ONES,
+        {"estimator": SPSA(0.01)},
+    ),
+    "still accumulating": (bowl, optax.MultiSteps(optax.sgd(0.1), 305), ONES * 3, {}),
     "at it, to rounding": (least_squares, optax.sgd(1e-4), SOLUTION, {"args": (TARGETS,)}),
     "at zero, to rounding": (lambda x: bowl(3 * x - 1e-7), optax.sgd(1e-6), ONES / 3, {}),
     "at it, with noise": (bowl, optax.chain(noise(1.0), heavy_ball(0.01)), ONES, {}),

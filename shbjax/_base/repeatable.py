@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from shbjax._base.host import to_numpy
 from shbjax._base.staging import Trace
@@ -16,6 +17,12 @@ from shbjax._base.trees import PyTree
 _COMPARED_ELEMENTS = 2**14
 #: For each function that has passed, the structure of its trace.
 _PASSED: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_CHANGES = (
+    "{} changes from call to call: it draws from NumPy, an iterator or other Python state, and "
+    "compiled code would repeat its first draw. Draw with jax.random, from the key that `sample`, "
+    "`noise_key` or `sweep` gives, or call the Python code through jax.experimental.io_callback. "
+    "shbjax.minimize takes ordinary Python unless it is compiled."
+)
 
 
 def _glimpse(array: Any) -> Any:
@@ -54,3 +61,25 @@ def repeatable_trace(
     with contextlib.suppress(TypeError):
         _PASSED[owner] = trace.contents.structure
     return trace
+
+
+def _holds_a_number(jaxpr: core.Jaxpr) -> bool:
+    """Whether one could have been drawn. JAX would not trace an inner `jit` again."""
+    for eqn in jaxpr.eqns:
+        literals = (atom.val for atom in eqn.invars if isinstance(atom, core.Literal))
+        inner = () if eqn.primitive.name == "jit" else core.jaxprs_in_params(eqn.params)
+        if any(np.ndim(x) or x not in (-1, 0, 1, 2) for x in literals) or any(
+            map(_holds_a_number, inner)
+        ):
+            return True
+    return any(isinstance(atom, core.Literal) for atom in jaxpr.outvars)
+
+
+def checked_trace(name: str, owner: Any, fun: Any, *args: PyTree) -> Trace:
+    """`repeatable_trace` with one repeat, or none if the trace holds nothing that could differ."""
+
+    def repeats(trace: Trace) -> int:
+        arrays = any(not isinstance(x, jax.core.Tracer) for x in trace.consts)
+        return int(arrays or _holds_a_number(trace.jaxpr))
+
+    return repeatable_trace(owner, _CHANGES.format(name), repeats, fun, *args)

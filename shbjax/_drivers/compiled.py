@@ -117,7 +117,8 @@ class Compiled:
         # Only the guard sees whether a run that stands still is at a minimum or has stalled.
         if self.hasty and now.hash == seen.start_hash and before.step >= verdict.LEAST_STEPS:
             tried = self._program(True)(state, args, np.int32(_TRIAL_STEPS))[0]
-            seen = seen._replace(pull=host.to_numpy(tried.monitor.pull))
+            if host.to_numpy(self._survey(tried).hash) == now.hash:  # or it is only about to move
+                seen = seen._replace(pull=host.to_numpy(tried.monitor.pull))
         with np.errstate(all="ignore"):
             after = before._replace(params=state.params, monitor=seen)
             after = verdict.judged(np, after, now, self._estimated)._replace(params=None)

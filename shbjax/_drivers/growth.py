@@ -8,8 +8,10 @@ from shbjax._drivers.monitor import Monitor, samples
 _RISE, _LASTING = 100.0, 6
 #: Noise, drift, momentum and a warm-up together raise a value no faster than this power of time.
 _DEGREE = 4
-#: Parameters are far at this many times their first size (or 1), and have run away at the second.
-_FAR, _RUN_AWAY = 10.0, 1e3
+#: Parameters are far at this many times their first size (or 1).
+_FAR = 10.0
+#: At these multiples, a tenth of the rise counts; a fall counts; and any rise in the past counts.
+_FURTHER, _RUN_AWAY, _LOST = 1e2, 1e3, 1e6
 #: Short of that, exponential growth counts once it is this large and has changed their size so.
 _LARGE_RISE, _RESIZED = 1e3, 0.1
 #: A first value under this, in itself and as a share of its first change, is a minimum of zero.
@@ -24,7 +26,7 @@ class Growth(NamedTuple):
     has_risen: Any
 
 
-def growth(xp: Any, monitor: Monitor, steps: Any, size: Any) -> Growth:
+def growth(xp: Any, monitor: Monitor, steps: Any, size: Any, skipped: Any) -> Growth:
     """`size` is that of the parameters after so many steps. `xp` is NumPy or jax.numpy."""
     at, held = samples(xp, monitor, steps)
     largest = xp.finfo(monitor.values.dtype).max
@@ -49,19 +51,22 @@ def growth(xp: Any, monitor: Monitor, steps: Any, size: Any) -> Growth:
     at_zero = abs(first) < _NEGLIGIBLE * xp.minimum(change, 1)
     by_size = xp.where(at_zero, largest, xp.maximum(abs(first), fall))
     before = monitor.start_size
-    far = size / _FAR > xp.maximum(before, 1)
+    spread = size / xp.maximum(before, 1)
     large = (rise > _LARGE_RISE) & (abs(size - before) > _RESIZED * before)
-    peak = -least(recent, -rises)
-    fast = (far | large) & (peak / _RISE > by_growth) & (rise / _RISE > xp.maximum(change, fall))
-    high = far & (rise / _RISE > by_size)
+    early, peak = held & (at < steps // 2), -least(recent, -rises)
+    by_growth = xp.minimum(by_growth, xp.maximum(-least(early, -rises), change))
+    fast = (peak / _RISE > by_growth) & (rise / _RISE > xp.maximum(change, fall))
+    fast &= (spread > _FAR) | large
+    by_size = xp.where(spread > _FURTHER, by_size / _FAR, by_size)
+    high = (spread > _FAR) & (rise / _RISE > by_size)
     yardstick = xp.minimum(xp.where(fast, by_growth, largest), xp.where(high, by_size, largest))
     below = held & (rises / _RISE <= yardstick) & ~recent
     blown_up_at = xp.where(fast | high, xp.max(xp.where(below, at, 0)), -1)
+    # A network that has blown up can die, and then has an ordinary value at absurd parameters.
+    spiked = rises / _RISE > by_size
+    dead = (spread > _LOST) & (spiked.any() | (skipped > 0)) & ~(fast | high)
+    blown_up_at = xp.where(dead, xp.min(xp.where(spiked, at, steps)), blown_up_at)
 
     # Falling faster than any such power, both overall and in the last half of the run.
-    halfway = -least(held & (at < steps // 2), rises)
-    unbounded = (-rise / _RISE > change * steps.astype(rise.dtype) ** _DEGREE) & (
-        -rise / _RISE > xp.maximum(halfway, 0)
-    )
-    unbounded &= size / _RUN_AWAY > xp.maximum(before, 1)
-    return Growth(blown_up_at, unbounded, rise > 0)
+    so_far = xp.maximum(change * steps.astype(rise.dtype) ** _DEGREE, -least(early, rises))
+    return Growth(blown_up_at, (-rise / _RISE > so_far) & (spread > _RUN_AWAY), rise > 0)

@@ -99,8 +99,8 @@ class Program:
         return outputs
 
 
-def jitted(fun: Callable[..., Any], *args: Any, home: Any = None) -> Program:
-    """`jax.jit(fun)` as `fun` is now, for arguments like these, on the devices of `home`."""
-    program = Program(Trace(fun, *args), jax.jit, "jit")
+def jitted(trace: Trace, home: Any = None) -> Program:
+    """The trace compiled as it is, for arguments on the devices of `home`."""
+    program = Program(trace, jax.jit, "jit")
     program.consts = placement.beside(program.consts, home)
     return program

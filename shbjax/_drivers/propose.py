@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from shbjax._base.repeatable import repeatable_trace
+from shbjax._base.repeatable import checked_trace
 from shbjax._base.staging import Trace
 from shbjax._base.trees import PyTree, widen
 from shbjax._drivers.plan import Plan
@@ -16,13 +16,6 @@ from shbjax._estimators import objective
 from shbjax._estimators.probing import Estimate
 from shbjax._estimators.value_and_grad import gives_objective
 from shbjax._transforms.estimate_gradient import link_settings
-
-_OUTSIDE_JAX = (
-    "{} changes from call to call: it draws from NumPy, an iterator or other Python state, and a "
-    "compiled loop would repeat its first draw at every step. Draw with jax.random, from the key "
-    "that `sample` or `noise_key` gives, or call the Python code through "
-    "jax.experimental.io_callback. shbjax.minimize takes ordinary Python."
-)
 
 
 class Proposal(NamedTuple):
@@ -36,16 +29,9 @@ class Proposal(NamedTuple):
     evaluate: Callable[[], jax.Array]
     #: Whether another try at the same parameters could go differently.
     is_random: bool
+    calls_back: bool
     #: For each leaf of the updates, the leaf of `opt_state` that is the same array, if any.
     twins: tuple[int | None, ...]
-
-
-def _repeats(trace: Trace) -> int:
-    """One more trace shows a draw. None is needed if there is no number that could be one."""
-    arrays = any(not isinstance(x, jax.core.Tracer) for x in trace.consts)
-    return int(
-        arrays or any(x.size > 1 or abs(x) not in (0, 1, 2) for x in trace.contents.constants)
-    )
 
 
 def propose(
@@ -56,7 +42,7 @@ def propose(
     args = plan.oracle.with_batch(plan.sample, args, state.key, step)
 
     def checked(name: str, owner: Any, fun: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-        traces.append(repeatable_trace(owner, _OUTSIDE_JAX.format(name), _repeats, fun, *args))
+        traces.append(checked_trace(name, owner, fun, *args))
         return traces[-1].as_one_call if reuse else traces[-1]
 
     oracle, key, extra = plan.oracle, state.key, dict[str, Any]()
@@ -65,6 +51,9 @@ def propose(
         oracle = dataclasses.replace(oracle, estimator=estimator, noise_key=noise_key)
         # A skipped step leaves the link's count alone, but the next must draw anew.
         key, step = link.probe_key, link.probe_count + state.num_skipped
+
+    if callable(radius := getattr(oracle.estimator, "radius", None)):
+        checked_trace("The radius", radius, radius, step)
 
     def probed(point: PyTree, *args: Any, **kwargs: Any) -> jax.Array:
         def call(point: PyTree, kwargs: Any) -> jax.Array:
@@ -84,7 +73,7 @@ def propose(
         found = Estimate(value, None, grad, 1, 1)
     else:
         found = dataclasses.replace(oracle, fun=probed).estimate(params, args, key, step)
-    is_random = any([plan.sample, oracle.estimator, oracle.noise_key, traces[0].contents.callbacks])
+    calls_back = bool(traces[0].contents.callbacks)
     if link is not None:
         extra["link_estimate"] = found
     for name in "data_axis", "block_axis":
@@ -124,6 +113,7 @@ def propose(
         "value" if exact else "probe_mean",
         value,
         lambda: widen(value_fn(params)),
-        is_random,
+        any([plan.sample, oracle.estimator, oracle.noise_key, calls_back]),
+        calls_back,
         tuple(places.get(id(var)) for var in outputs[:count]),
     )

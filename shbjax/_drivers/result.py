@@ -43,7 +43,7 @@ _MESSAGES = {
     "params are the last finite ones. Lower the learning rate if the value was rising. Otherwise "
     "check the data, the objective's domain, and that scheduled or swept settings are in range.",
     Status.RADIUS_LOST: "At step {at} the radius was too small for the dtype to move the "
-    "parameters. Use a larger radius or a wider dtype.",
+    "parameters. Use a larger radius, one that does not decay to zero, or a wider dtype.",
     Status.PROBES_EQUAL: "The probes never differed by more than rounding, so the radius is too "
     "small for the dtype of the objective's value. Use a larger radius or a wider dtype, or "
     "remove a large constant from the objective.",

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from shbjax._base import host
+from shbjax._base.staging import Trace
 from shbjax._base.trees import flatten, is_narrow
 from shbjax._drivers import monitor, placement
 from shbjax._drivers.compiled import Compiled
 from shbjax._drivers.history import first_row
 from shbjax._drivers.plan import Plan
 from shbjax._drivers.programs import Program, jitted
+from shbjax._drivers.propose import propose
 from shbjax._drivers.result import Result, Status
 from shbjax._drivers.start import with_monitor
 from shbjax._estimators.value_and_grad import Oracle
@@ -22,6 +24,7 @@ from shbjax._storage.checkpoint import Checkpoint, Stored
 from shbjax._storage.files import PathLike, another_job, by_name
 from shbjax._storage.values import Agreement, agreement
 from shbjax._transforms.estimate_gradient import link_settings
+from shbjax._transforms.randomized import with_distinct_keys
 
 #: How far two versions' values may differ, and how far with 16-bit leaves or on another backend.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-4, 2e-2
@@ -129,12 +132,27 @@ class RunFile:
 
         @functools.cache
         def program() -> Program:
-            return jitted(value, *like, np.uint32(0), home=home)
+            return jitted(Trace(value, *like, np.uint32(0)), home)
 
         return program
 
     def _value_at(self, state: Result, attempt: int) -> Any:
         return self._objective()(state._replace(history={}), self._args, np.uint32(attempt))
+
+    def _steps_as_then(self, stored: Stored, start: Result) -> bool:
+        """0.2 let links share draws and gave optimizers the probes' mean. 0.1 had other blocks."""
+        if not stored.is_format_1:
+            return True
+        if not stored.header["software"].startswith("shbjax 0.2."):
+            return "random_wrap" not in self._compiled.guarded_step.contents.primitives
+
+        def centre_if_added(state: Result, args: Any) -> Any:
+            proposal = propose(self._plan, state, args, state.step, reuse=True)
+            return proposal.value if proposal.value_name == "probe_mean" else None
+
+        pairs = map(jax.tree.leaves, (start.opt_state, with_distinct_keys(start.opt_state)))
+        shared = any(a is not b and bool((a != b).any()) for a, b in zip(*pairs, strict=True))
+        return not shared and Trace(centre_if_added, start, self._args).output is None
 
     def _check(self, stored: Stored, start: Result, state: Any) -> Agreement:
         """Compares the objective's first values, and its value at the stored parameters."""
@@ -159,13 +177,13 @@ class RunFile:
             return self._compiled.replay(begun, self._args, count)[self._value_name]
 
         found = [Agreement.SAME]
-        # The second value shows the settings too. Format 1 drew and searched a little differently.
-        draws = "random_wrap" in self._compiled.guarded_step.contents.primitives
-        plain = not (stored.is_format_1 and draws)
-        counts = self._steps(start, min(len(values), 1 + plain)) - int(start.step) + 1
+        # The second value shows the settings too.
+        rows = min(len(values), 2 if self._steps_as_then(stored, start) else 1)
+        counts = self._steps(start, rows) - int(start.step) + 1
         for row, count in enumerate(counts[counts <= _REPLAYED_STEPS + 1].tolist()):
             if np.isfinite(values[row]):
                 found.append(around(values[row], lambda n, i=row, c=count: replayed(n, c)[i]))
+                redraw *= found[-1] != Agreement.SAME  # the draws are evidently the same
         if (value := stored.header.get("value")) is not None and np.isfinite(value):
             found.append(around(value, at_end))
         elif (

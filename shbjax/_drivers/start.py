@@ -10,6 +10,7 @@ from shbjax._base import keys
 from shbjax._base.checks import check_floats
 from shbjax._base.host import is_key, to_numpy
 from shbjax._base.keys import KeyLike
+from shbjax._base.staging import Trace
 from shbjax._base.tracing import is_traced
 from shbjax._base.trees import PyTree, flatten
 from shbjax._drivers import monitor, placement, verdict
@@ -35,7 +36,7 @@ def begin(plan: Plan, params: PyTree, key: KeyLike | None) -> tuple[Result, bool
     # Only an eager `init` gives the optimizer's state the sharding of the parameters.
     leaves = jax.tree.leaves(params)
     compiled = not is_traced() and all(leaf.sharding.num_devices == 1 for leaf in leaves)
-    init: Any = jitted(new, params, home=placement.home(params)) if compiled else new
+    init: Any = jitted(Trace(new, params), placement.home(params)) if compiled else new
     opt_state, radius = init(params)
     found = monitor.survey(params, radius, plan.oracle.block_axis)
     if not is_traced() and int(found.fault) != resolution.NONE:

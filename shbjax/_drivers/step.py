@@ -23,6 +23,7 @@ class _Kind(NamedTuple):
     guarded: bool
     lanes: bool
     is_random: bool
+    calls_back: bool
     block_axis: str | None
     twins: tuple[int | None, ...]
 
@@ -46,7 +47,8 @@ def take_step(
         moved = apply_updates(state.params, proposal.updates, key=state.key, step=step)
         stop = plan.stop(moved, proposal.opt_state)
     row, recording = history.row_of(plan, state, proposal, step)
-    kind = _Kind(guarded, lanes, proposal.is_random, plan.oracle.block_axis, proposal.twins)
+    traits = proposal.is_random, proposal.calls_back, plan.oracle.block_axis, proposal.twins
+    kind = _Kind(guarded, lanes, *traits)
     outcome = proposal.found, proposal.value, proposal.updates, proposal.opt_state
     return _conclude(kind, state, outcome, radius, stop, recording, step), row
 
@@ -99,6 +101,8 @@ def _conclude(
         marks = monitor.pulls(seen, slopes, updates, found.value, radius)
         fault = anywhere(resolution.fault(mirrored, radius, marks))
     status = jnp.where(usable, verdict.status_of(fault), np.int32(Status.NON_FINITE))
+    if kind.calls_back:  # the NaN may stand for an exception, after which the run is to go on
+        opt_state = select(status == Status.NON_FINITE, state.opt_state, opt_state)
     taken = accepted = alive & (status == Status.HEALTHY)
     spent = jnp.minimum(found.evaluations + recording, MAX_COUNT - state.num_evaluations)
     spent = jnp.where(alive, spent, 0).astype(jnp.int32)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shbjax._base import host, jaxprs
-from shbjax._base.staging import Trace
+from shbjax._base.repeatable import checked_trace
 from shbjax._base.trees import PyTree, flatten
 from shbjax._drivers import statuses
 from shbjax._drivers.history import blank
@@ -55,7 +55,9 @@ class SweepJob:
         self.shape = (*map(len, axes.values()), len(keys))
         self.total, self.done = math.prod(self.shape), 0
         self.file: Any = None
-        self.trace = trace = Trace(
+        self.trace = trace = checked_trace(
+            "The function",
+            fn,
             lambda key, point: statuses.with_status(lambda: fn(key, **point)),
             jax.ShapeDtypeStruct(keys.shape[1:], keys.dtype),
             {name: jax.typeof(np.zeros(v.shape[1:], v.dtype)) for name, v in axes.items()},

@@ -44,7 +44,7 @@ def judged(xp: Any, state: Result, now: monitor.Survey, estimated: bool) -> Resu
     """The state with its verdict. It reads no large array, so `xp` may be NumPy or jax.numpy."""
     ending, rewound, size = state.status, before_streak(state), now.size
     good, streak, seen = rewound.step, state.monitor.streak, state.monitor
-    values = growth(xp, seen, good, size)
+    values = growth(xp, seen, good, size, rewound.num_skipped)
     pull = xp.where(now.hash != seen.start_hash, np.int32(monitor.IDLE), seen.pull)
     rate = (rewound.num_skipped + 1).astype(float) / (good + 1).astype(float)
     unlucky = rate ** xp.maximum(streak - 1, 0).astype(float) < _CHANCE
@@ -55,6 +55,7 @@ def judged(xp: Any, state: Result, now: monitor.Survey, estimated: bool) -> Resu
         thrown = lost & (jumped | (values.has_risen & (size > 2 * seen.start_size)))
 
     rules = [  # the first that holds decides
+        (xp.isnan(seen.radius) & (ending == Status.NON_FINITE), Status.RADIUS_LOST, good),
         (ending == Status.NON_FINITE, Status.NON_FINITE, good),
         (values.unbounded, Status.UNBOUNDED, good),
         (thrown, Status.DIVERGED, good),

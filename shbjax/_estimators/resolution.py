@@ -11,7 +11,7 @@ from shbjax._base.trees import PyTree, is_narrow, merged_by_shape, widen
 
 #: Probes that agree to rounding are harmless at a flat or symmetric point. They count as blind
 #: only if the rounding could hide a slope at least this large.
-_HIDDEN_SLOPE = 1e-3
+_HIDDEN_SLOPE = 0.02
 #: What `fault` finds, from the least to the most serious. Lower codes are free for its `marks`.
 NONE, UNRESOLVED, NON_FINITE = 0, 3, 4
 #: The `evidence` of probes that were not all finite. It outranks that of any others.

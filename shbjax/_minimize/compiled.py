@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shbjax._base.host import as_it_is_now
+from shbjax._base.repeatable import checked_trace
 from shbjax._base.tracing import is_traced, plain_arithmetic
 from shbjax._drivers.programs import jitted
 from shbjax._estimators import objective
@@ -81,7 +82,8 @@ def minimize_compiled(
     wide = jax.config.jax_enable_x64 or np.dtype(float) in job.layout.dtypes
     with jax.enable_x64(wide), plain_arithmetic():
         args = jax.tree.map(as_it_is_now, args)
-        fields = jax.device_get(jitted(whole, job.inputs, args)(job.inputs, args))
+        trace = checked_trace("The objective", fun, whole, job.inputs, args)
+        fields = jax.device_get(jitted(trace)(job.inputs, args))
     x = fields.pop("x")
     result = outcome.MinimizeResult(jax.tree.map(lambda x: np.asarray(x).item(), fields), x=x)
     result["message"] = result.message

@@ -11,7 +11,6 @@ import numpy as np
 
 from shbjax._minimize.minimizer import Minimizer, as_number
 from shbjax._minimize.outcome import MESSAGES, Ending, MinimizeResult
-from shbjax._storage.callables import describe
 from shbjax._storage.files import PathLike, another_job
 from shbjax._storage.values import Agreement, agreement
 
@@ -50,11 +49,11 @@ class SearchJob:
     def open(self, path: PathLike, every: float) -> bool:
         """Continues from the file, if there is one."""
         self._file, stored = self._minimizer._open(path)
-        self._objective = list(describe(self._fun, *self._args))
+        self._file.watch(self._fun, self._args)
         self._seconds = min(self._seconds, every)
         if stored is not None:
             self._minimizer._adopt(stored.arrays)
-            if stored.header.get("objective") != self._objective and not self._gives_its_value():
+            if not (self._file.has_same_surroundings(stored) or self._gives_its_value()):
                 raise another_job(path, "its objective or args give other values")
         return stored is not None
 
@@ -73,7 +72,7 @@ class SearchJob:
         )
 
     def save(self) -> None:
-        self._file.save(self._minimizer._snapshot(), objective=self._objective)
+        self._file.save(self._minimizer._snapshot())
 
     def advance(self) -> None:
         if self._evaluate() and self._report is not None and not self._minimizer.done:

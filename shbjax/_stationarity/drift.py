@@ -18,7 +18,7 @@ _STALLED, _CONFINED, _DRIFTING = 0.1, 0.7, 1.5
 _LEAST_SPEED = 0.1
 #: Negative values of `checks_done`, for which `gradient_sum` holds the parameters at the window's
 #: start: one step after a raise; and at the start and in the rest of a window of the path test.
-_RAISED, _STARTING, _FOLLOWING, _FOLLOWING_UNDER_DECAY = -1, -2, -3, -4
+_RAISED, _STARTING, _FOLLOWING, _FOLLOWING_WITHOUT_CUTS = -1, -2, -3, -4
 
 
 class DriftState(NamedTuple):
@@ -153,11 +153,14 @@ def _by_path(state: DriftState, seen: Observation) -> _Path:
     length = (state.window_steps + 1).astype(seen.energy.dtype)
     ratio = way.square / (length * state.energy_sum * (1 + seen.momentum) / (1 - seen.momentum))
     judged = jnp.isfinite(ratio)
-    swift = way.square > (_LEAST_SPEED * length) ** 2 * seen.inner(seen.last_move, seen.last_move)
+    asked = seen.inner(seen.last_move, seen.last_move)
+    swift = way.square > (_LEAST_SPEED * length) ** 2 * asked
+    # A link that saves moves up, as `apply_every` does, makes one step's too long or empty.
+    moved = way.square > 0
     return _Path(
         way.altered,
-        way.square,
-        jnp.where(way.decayed, np.int32(_FOLLOWING_UNDER_DECAY), np.int32(_FOLLOWING)),
+        jnp.where(moved, jnp.minimum(way.square, asked), asked),
+        jnp.where(moved & ~way.decayed, np.int32(_FOLLOWING), np.int32(_FOLLOWING_WITHOUT_CUTS)),
         jnp.where(judged, ratio, state.drift_ratio),
         judged & (ratio < _STALLED) & (state.checks_done == _FOLLOWING),
         judged & (ratio > _DRIFTING) & swift,

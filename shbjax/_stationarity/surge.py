@@ -41,9 +41,9 @@ def observe(
     age = step.astype(energy.dtype)
     recent = 0.75 * state.recent_energy + 0.25 * energy
     settling = (step < 4) | (state.usual_energy == 0)
-    # Just after an alarm the usual level is that alarm's, which noise seldom tops so soon.
+    # Just after an alarm the usual level is that alarm's, so one step can show that it goes on.
     again = (2 * age - state.ceiling_until <= 2 * _SOON) & (state.ceiling_until > 0)
-    topped = again & (energy > state.usual_energy)
+    topped = again & (energy > _TOLERANCE * state.usual_energy)
     alarm = ~settling & (topped | (recent > state.tolerance * state.usual_energy))
     pull = jnp.minimum(energy, _TOLERANCE * state.usual_energy) - state.usual_energy
     usual = state.usual_energy + 4 / (age + 8) * pull

@@ -1,31 +1,31 @@
 """Recognising a Python function again, in another process."""
 
+import collections
+import contextlib
 import dis
+import enum
 import functools
 import hashlib
+import logging
 import numbers
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
-
-import jax
-import numpy as np
 
 from shbjax._base.host import to_numpy
 
-_DEEPEST = 8
-_STORES = {"STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR"}
+#: How far references are followed, and the most parts of one object that get a digest each.
+_DEEPEST, _MOST_PARTS = 12, 64
 
 
-class Description(NamedTuple):
+class Identity(NamedTuple):
     name: str
     #: A digest of its bytecode, led by the version of Python that can compare it.
     code: str
-    #: A digest of the data and the functions that it uses. It may change for harmless reasons.
-    surroundings: str
 
-    def is_another(self, stored: "Description") -> bool:
+    def is_another(self, stored: "Identity") -> bool:
         comparable = self.code.split()[0] == stored.code.split()[0]
         return self.name != stored.name or (comparable and self.code != stored.code)
 
@@ -64,56 +64,94 @@ def _code(function: Any) -> str:
     return " ".join(f"{step.opname} {text(step.argval)}" for step in _instructions(function))
 
 
-def _surroundings(thing: Any, depth: int, seen: set[int]) -> Iterator[bytes]:
-    """Lists, and names that the code itself assigns, are left out: they are logs and counters."""
-    if isinstance(thing, numbers.Number | str | bytes | np.generic | None):
-        yield repr(thing).encode()
-    elif isinstance(thing, np.ndarray | jax.Array):
-        yield b"" if thing.dtype == object else to_numpy(thing).tobytes()
-    elif depth and id(thing) not in seen and not isinstance(thing, type | types.ModuleType):
-        seen.add(id(thing))
-        yield _code(thing).encode() if isinstance(thing, types.FunctionType) else b""
-        for part in _parts(thing):
-            yield from _surroundings(part, depth - 1, seen)
-
-
-def _parts(thing: Any) -> list[Any]:
-    if isinstance(thing, tuple):
-        return list(thing)
-    if isinstance(thing, dict):
-        return [value for value in thing.values() if not isinstance(value, int)]
-    if isinstance(thing, functools.partial):
-        return [thing.func, *thing.args, *thing.keywords.values()]
-    if hasattr(type(thing), "callback_func") or "callback_func" in getattr(thing, "__dict__", ()):
-        return [thing.callback_func]
-    steps = list(_instructions(function := _unwrapped(thing)))
-    assigned = {step.argval for step in steps if step.opname in _STORES}
-    if not isinstance(thing, types.FunctionType):
-        held = getattr(getattr(thing, "__self__", thing), "__dict__", {})
-        if isinstance(getattr(thing, "__self__", None), types.ModuleType):  # a builtin
-            return [thing.__name__]
-        return [function, *(value for name, value in held.items() if name not in assigned)]
-    names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
-    # Another module's function is known by its code alone, or this would read whole libraries.
-    used = {
-        name: _code(value) if _is_foreign(value, thing) else value
-        for name in names
-        if (value := thing.__globals__.get(name)) is not None
-    }
-    for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
-        used[name] = cell.cell_contents if cell != types.CellType() else None
-    defaults = *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()
-    return [*defaults, *(value for name, value in used.items() if name not in assigned)]
-
-
-def _is_foreign(value: Any, user: types.FunctionType) -> bool:
-    return isinstance(value, types.FunctionType) and value.__module__ != user.__module__
-
-
-def describe(thing: Any, *args: Any) -> Description:
-    function, surroundings = _unwrapped(thing), hashlib.sha256()
-    name = getattr(function, "__qualname__", getattr(function, "__name__", type(function).__name__))
-    for piece in _surroundings((thing, *args), _DEEPEST, set()):
-        surroundings.update(piece)
+def identity(thing: Any) -> Identity:
+    function = _unwrapped(thing)
     code = hashlib.sha256(_code(function).encode()).hexdigest()
-    return Description(name, f"{sys.implementation.cache_tag} {code}", surroundings.hexdigest())
+    return Identity(_name(function), f"{sys.implementation.cache_tag} {code}")
+
+
+def _name(thing: Any) -> str:
+    return str(getattr(thing, "__qualname__", getattr(thing, "__name__", type(thing).__name__)))
+
+
+def _used_by(function: types.FunctionType) -> dict[str, Any]:
+    names = (step.argval for step in _instructions(function) if step.opname == "LOAD_GLOBAL")
+    used = {name: function.__globals__.get(name) for name in names}
+    for name, value in used.items():  # known by its code alone, or this would read whole libraries
+        if isinstance(value, types.FunctionType) and value.__module__ != function.__module__:
+            used[name] = _code(value)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            used[name] = cell.cell_contents
+    defaults = {"<defaults>": function.__defaults__, "<keywords>": function.__kwdefaults__}
+    return {"<code>": _code(function), **defaults, **used}
+
+
+def _parts(thing: Any) -> dict[str, Any]:
+    if isinstance(thing, Mapping):
+        pairs = enumerate(list(thing.items()))
+        return {repr(k) if isinstance(k, str | int) else f"#{i}": v for i, (k, v) in pairs}
+    if isinstance(thing, list | tuple | collections.deque):
+        return {str(i): item for i, item in enumerate(list(thing))}
+    if isinstance(thing, types.FunctionType):
+        return _used_by(thing)
+    if isinstance(thing, functools.partial):
+        return {"func": thing.func, "args": thing.args, "keywords": thing.keywords}
+    if isinstance(thing, types.MethodType):
+        return {"func": thing.__func__, "self": thing.__self__}
+    if isinstance(thing, type | types.ModuleType | logging.Logger):
+        return {}
+    slots = (name for kind in type(thing).__mro__ for name in vars(kind).get("__slots__", ()))
+    held = {name: getattr(thing, name, None) for name in slots if not name.startswith("__")}
+    held |= getattr(thing, "__dict__", {})
+    call = _unwrapped(thing)
+    return held | ({"<call>": call} if call is not thing else {})
+
+
+def _content(thing: Any) -> bytes | None:
+    """The bytes of a value that has no parts."""
+    if isinstance(thing, numbers.Number | str | bytes | range | PurePath | enum.Enum | None):
+        return repr(thing).encode()
+    if isinstance(thing, set | frozenset):
+        return repr(sorted(map(repr, thing))).encode()
+    if hasattr(type(thing), "__array__"):
+        with contextlib.suppress(Exception):  # it only looks like an array
+            array = to_numpy(thing)
+            data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+            return f"{array.shape}{getattr(thing, 'columns', '')}".encode() + data
+    return None
+
+
+def surroundings(thing: Any) -> dict[str, str]:
+    """Digests of the data and the functions that it uses, by their paths from it."""
+    digests: dict[str, Any] = collections.defaultdict(hashlib.sha256)
+    seen: dict[int, Any] = {}
+
+    def visit(thing: Any, path: str, apart: bool, depth: int) -> None:
+        if (content := _content(thing)) is not None:
+            digests[path].update(content + b"\0")
+        elif depth and id(thing) not in seen:
+            seen[id(thing)], parts = thing, _parts(thing)
+            # A list is one piece, since it may grow.
+            apart &= not isinstance(thing, list | collections.deque) and len(parts) <= _MOST_PARTS
+            digests[path].update(_name(thing).encode() if callable(thing) else b"")
+            for name, part in parts.items():
+                digests[path].update(b"" if apart else name.encode())
+                visit(part, f"{path}/{name}" if apart else path, apart, depth - 1)
+
+    visit(thing, "", True, _DEEPEST)
+    return {path: digest.hexdigest()[:16] for path, digest in digests.items()}
+
+
+class Surroundings:
+    """What some functions use, but for the counters and logs that change while they run."""
+
+    def __init__(self, *things: Any) -> None:
+        self._things, self._at_start = things, surroundings(things)
+
+    def steady(self) -> dict[str, str]:
+        now = surroundings(self._things)
+        return {path: digest for path, digest in self._at_start.items() if now.get(path) == digest}
+
+    def match(self, steady: Mapping[str, str] | None) -> bool:
+        return steady is not None and steady.items() <= self._at_start.items()

@@ -14,7 +14,7 @@ import numpy as np
 
 from shbjax._base.staging import Trace
 from shbjax._storage import files, format1
-from shbjax._storage.callables import Description, describe
+from shbjax._storage.callables import Identity, Surroundings, identity
 from shbjax._storage.files import PathLike, another_job
 from shbjax._storage.fingerprint import Fingerprint, fingerprint, matches
 from shbjax._storage.values import Agreement
@@ -59,6 +59,7 @@ class Checkpoint:
         self.path, self._kind, self._inputs = path, kind, dict(inputs)
         self._prints = {name: fingerprint(parts) for name, parts in inputs.items()}
         self._header: dict[str, Any] = {"kind": kind}
+        self._surroundings: Surroundings | None = None
 
     def read(self, format_1_inputs: Callable[[], list[Any]]) -> Stored | None:
         """The file, if there is one yet. One with other inputs is refused."""
@@ -78,19 +79,29 @@ class Checkpoint:
         """Lets go of the arrays, which may be large. Saving needs only their fingerprints."""
         self._inputs = {}
 
+    def watch(self, *things: Any) -> None:
+        """From now on, the file records what these Python objects use."""
+        self._surroundings = Surroundings(*things)
+
+    def has_same_surroundings(self, stored: Stored) -> bool:
+        steady = stored.header.get("surroundings")
+        return self._surroundings is not None and self._surroundings.match(steady)
+
     def check_program(
         self, stored: Stored | None, trace: Trace, check_values: Callable[[Stored], Agreement]
     ) -> None:
         """Refuses another program. Where traces cannot tell, `check_values` must."""
         contents = trace.contents
         parts = [contents.structure, *trace.consts, *contents.constants]
-        callbacks = [describe(each.function) for each in contents.callbacks if each.has_results]
+        functions = [each.function for each in contents.callbacks if each.has_results]
+        callbacks = [identity(function) for function in functions]
+        self.watch(*functions)
         software = f"{_versions()} on {jax.default_backend()}"
         self._prints["program"] = fingerprint(parts)
         self._header |= {"software": software, "callbacks": callbacks}
         if stored is None:
             return
-        theirs = [Description(*fields) for fields in stored.header.get("callbacks", callbacks)]
+        theirs = [Identity(*fields) for fields in stored.header.get("callbacks", callbacks)]
         # How often a trace holds each callback depends on the version.
         for one, others in (*((x, theirs) for x in callbacks), *((x, callbacks) for x in theirs)):
             if all(one.is_another(other) for other in others):
@@ -98,7 +109,7 @@ class Checkpoint:
         comparable = stored.header["software"] == software and not stored.is_format_1
         if comparable and not matches(parts, stored.fingerprint("program")):
             raise another_job(self.path, "its objective, data, optimizer or settings differ")
-        if comparable and theirs == callbacks:
+        if comparable and theirs == callbacks and self.has_same_surroundings(stored):
             return
         if (found := check_values(stored)) == Agreement.OTHER:
             raise another_job(self.path, "its objective or settings give other values")
@@ -106,8 +117,8 @@ class Checkpoint:
             checked = "agree" if found == Agreement.SAME else "agree only as far as noise shows"
             warnings.warn(
                 f"{self.path} was written with {stored.header['software']}, and traces cannot be "
-                "compared across versions or backends. Its inputs match, and its values "
-                f"{checked}.",
+                "compared across versions or backends. Its inputs match, and a few of its values "
+                f"{checked}. A change of settings that those do not show goes unchecked.",
                 stacklevel=5,
             )
             if found != Agreement.SAME:  # so this call's trace must not become the file's identity
@@ -116,6 +127,8 @@ class Checkpoint:
     def save(self, arrays: Mapping[str, np.ndarray], shared: bool = False, **header: Any) -> None:
         """Writes the arrays. Of hosts that share the job, only the first does."""
         if not shared or jax.process_index() == 0:
+            if self._surroundings is not None:
+                header["surroundings"] = self._surroundings.steady()
             prints = self._prints.items()
             digests = {name: found.digest for name, found in prints}
             low_bits = {f"low bits of {name}": found.low_bits for name, found in prints}
