@@ -103,6 +103,7 @@ def write(folder):
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True)
     with ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder.resolve() / "states", jax.device_get(states))
+    (folder / "states" / "commit_success.txt").write_text("")  # it would hold this machine's path
 
 
 if __name__ == "__main__":
