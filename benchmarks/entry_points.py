@@ -1,10 +1,17 @@
-"""The cost of `minimize` and of the command line, from small to large problems."""
+"""The cost of a call of `run`, of `minimize` and of the command line, from small to large.
 
+python benchmarks/entry_points.py [calls]
+"""
+
+import functools
 import importlib.util
 import subprocess
 import sys
 import tempfile
 
+import features
+import jax
+import jax.numpy as jnp
 import numpy as np
 from timing import interleaved, print_header, print_machine, print_row, ratio, seconds
 
@@ -60,6 +67,29 @@ def command_line():
         print_row(f"{blocks * size:,}", steps, f"{took:.1f}")
 
 
+def calls():
+    """A call of one step, whose program is already compiled."""
+    problem, optimizer = shbjax.problems.hilbert_logsumexp(), shbjax.heavy_ball(1e-6)
+    cases = {
+        "d = 10, autodiff": (features.fun, [jnp.ones(10)], None),
+        "J1 at d = 1e6, SPSA": (problem.fun, problem.init(0), shbjax.SPSA(0.01)),
+        "300 leaves, autodiff": (features.fun, [jnp.ones(4117)] * 300, None),
+    }
+    print_header("one step of `run`, ms", "direct", "under `jit`", "in a `sweep`")
+    for label, (fun, start, estimator) in cases.items():
+
+        def step(key, start=start, fun=fun, estimator=estimator):
+            options = {"num_steps": 1, "key": key, "estimator": estimator}
+            return shbjax.run(fun, optimizer, start, **options).values
+
+        jobs = {
+            "direct": functools.partial(step, 0),
+            "jit": functools.partial(jax.jit(step), 0, start),
+            "sweep": functools.partial(shbjax.sweep, step, [0]),
+        }
+        print_row(label, *(f"{1e3 * np.median(t):.3g}" for t in interleaved(jobs, 15)[1].values()))
+
+
 def main():
     minimize()
     command_line()
@@ -67,4 +97,4 @@ def main():
 
 if __name__ == "__main__":
     print_machine()
-    main()
+    calls() if sys.argv[1:] == ["calls"] else main()

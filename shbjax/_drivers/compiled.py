@@ -105,7 +105,7 @@ class Compiled:
     def _survey(self, state: Result) -> monitor.Survey:
         if self._surveyed[0]() is not state.step:
             radius = state.monitor.radius if self._estimated else None
-            self._surveyed = weakref.ref(state.step), monitor.survey(state.params, radius, None)
+            self._surveyed = weakref.ref(state.step), monitor.direct_survey(state.params, radius)
         return self._surveyed[1]
 
     def judged(self, state: Result, args: Any) -> Result:

@@ -1,5 +1,6 @@
 """The few numbers that a run keeps for its verdict, at the cost of one write a step."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from shbjax._base.tracing import on_cpu
 from shbjax._base.trees import PyTree, merged_by_shape, shapes_of, total_size, widen
 from shbjax._estimators import resolution
 
@@ -74,6 +76,17 @@ def survey(params: PyTree, radius: Any, axis: str | None) -> Survey:
     if axis is None:
         return Survey(fault, size, total)
     return Survey(lax.pmax(fault, axis), lax.pmax(size, axis), lax.psum(total, axis))
+
+
+_lean_survey = jax.jit(
+    functools.partial(survey, axis=None),
+    compiler_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+)
+
+
+def direct_survey(params: PyTree, radius: Any) -> Survey:
+    """By default, XLA's CPU backend would hold temporaries for all leaves at once."""
+    return _lean_survey(params, radius) if on_cpu() else survey(params, radius, None)
 
 
 def place_of(step: Any) -> jax.Array:

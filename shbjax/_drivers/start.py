@@ -38,12 +38,14 @@ def begin(plan: Plan, params: PyTree, key: KeyLike | None) -> tuple[Result, bool
     compiled = not is_traced() and all(leaf.sharding.num_devices == 1 for leaf in leaves)
     init: Any = jitted(Trace(new, params), placement.home(params)) if compiled else new
     opt_state, radius = init(params)
-    found = monitor.survey(params, radius, plan.oracle.block_axis)
-    if not is_traced() and int(found.fault) != resolution.NONE:
-        resolution.check_radius(params, radius)
-        raise ValueError("The starting params are not all finite. Check their source.")
-    if not is_traced():  # the key may be on another device
+    if is_traced():
+        found = monitor.survey(params, radius, plan.oracle.block_axis)
+    else:  # through the host, since the key may be on another device
+        found = monitor.direct_survey(params, radius)
         found, data, radius = jax.tree.map(to_numpy, (found, data, radius))
+        if found.fault != resolution.NONE:
+            resolution.check_radius(params, radius)
+            raise ValueError("The starting params are not all finite. Check their source.")
     return _counters(found, data, radius)._replace(params=params, opt_state=opt_state), compiled
 
 

@@ -68,6 +68,9 @@ def _conclude(
     opt_state, seen = jax.tree.map(_like, opt_state, state.opt_state), state.monitor
     alive = state.status == Status.HEALTHY if kind.lanes else np.True_
 
+    def stored(flags: Any) -> Any:  # under vmap, XLA would work them out for each coordinate
+        return jax.lax.optimization_barrier(flags) if kind.lanes else flags
+
     def anywhere(fault: jax.Array) -> jax.Array:
         return fault if kind.block_axis is None else jax.lax.pmax(fault, kind.block_axis)
 
@@ -79,6 +82,7 @@ def _conclude(
         bad_gradient = anywhere(resolution.fault(found.grad)) != resolution.NONE
         # One that lasts is handed on in the end, since the optimizer may be made to mend it.
         usable &= ~bad_gradient | (seen.streak == MAX_SKIPS) | (seen.mends > 0)
+    alive, usable = stored((alive, usable))
     if kind.guarded and (kind.is_random or stop is not None):
         opt_state = select(alive & usable, opt_state, state.opt_state)
         # XLA would otherwise compute a velocity anew for the guard and for the parameters.
@@ -103,7 +107,7 @@ def _conclude(
     status = jnp.where(usable, verdict.status_of(fault), np.int32(Status.NON_FINITE))
     if kind.calls_back:  # the NaN may stand for an exception, after which the run is to go on
         opt_state = select(status == Status.NON_FINITE, state.opt_state, opt_state)
-    taken = accepted = alive & (status == Status.HEALTHY)
+    taken = accepted = stored(alive & (status == Status.HEALTHY))
     spent = jnp.minimum(found.evaluations + recording, MAX_COUNT - state.num_evaluations)
     spent = jnp.where(alive, spent, 0).astype(jnp.int32)
     seeing = (state.blind_steps < 0) | (found.evidence > 0)
