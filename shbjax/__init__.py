@@ -4,12 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shbjax import plot, problems, schedules, theory
-from shbjax._drivers.compiled import LOW_MEMORY
+from shbjax._base.xla import LOW_MEMORY
 from shbjax._drivers.progress import Interrupted
 from shbjax._drivers.result import FailedRunWarning, Result, Status
-from shbjax._drivers.run import run
-from shbjax._drivers.summaries import labelled, quantiles
-from shbjax._drivers.sweep import sweep
 from shbjax._estimators.blocks import (
     Bernoulli,
     ContiguousBlock,
@@ -22,10 +19,13 @@ from shbjax._estimators.objective import microbatched
 from shbjax._estimators.spsa import SPSA
 from shbjax._estimators.value_and_grad import value_and_grad
 from shbjax._minimize.calibrate import Gains, calibrate
+from shbjax._run.run import run
 from shbjax._stationarity.distance import DistanceTest
 from shbjax._stationarity.drift import DriftTest
 from shbjax._stationarity.inner_product import InnerProductTest
 from shbjax._storage.files import CheckpointError
+from shbjax._sweep.summaries import labelled, quantiles
+from shbjax._sweep.sweep import sweep
 from shbjax._transforms.estimate_gradient import estimate_gradient
 from shbjax._transforms.heavy_ball import heavy_ball
 from shbjax._transforms.randomized import block_update, gradient_noise

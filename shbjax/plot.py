@@ -10,7 +10,7 @@ import numpy as np
 
 from shbjax._base.extras import require
 from shbjax._drivers.result import Result
-from shbjax._drivers.summaries import quantiles
+from shbjax._sweep.summaries import quantiles
 
 __all__ = ["band", "heat_map", "paths"]
 

@@ -8,7 +8,7 @@ import pytest
 from support import bowl
 
 import shbjax
-from shbjax._drivers.sweep_job import SweepJob
+from shbjax._sweep.job import SweepJob
 
 KEYS = jax.random.split(jax.random.key(0), 7)
 

@@ -11,7 +11,7 @@ from support import bowl, flat
 
 import shbjax
 from shbjax import SPSA, Status, heavy_ball, run
-from shbjax._drivers import monitor
+from shbjax._run import monitor
 
 pytestmark = pytest.mark.filterwarnings("ignore::shbjax.FailedRunWarning")
 ZEROS, ONES = np.zeros(5, np.float32), np.ones(5, np.float32)

@@ -13,8 +13,9 @@ from jax.tree_util import Partial
 
 from shbjax._base.keys import Stream
 from shbjax._base.packing import WORD, Draw, from_words, layout, unpool
-from shbjax._base.tracing import fori_loop, materialize, on_cpu
+from shbjax._base.tracing import fori_loop
 from shbjax._base.trees import Shapes, total_size
+from shbjax._base.xla import materialize, on_cpu, stored
 
 _ONES = np.uint32(0xFFFFFFFF)
 
@@ -80,7 +81,7 @@ def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> 
 
     mask, first = jnp.zeros(count, jnp.uint32), 0
     if not on_cpu():  # rates of 1/16 or more then leave the loop nothing to do
-        mask, first = lax.optimization_barrier(refine(jnp.int32(1), refine(jnp.int32(0), mask))), 2
+        mask, first = stored(refine(jnp.int32(1), refine(jnp.int32(0), mask))), 2
     mask = fori_loop(jnp.int32(first), passes, refine, mask)
     return jnp.where(rate < 1, mask, _ONES)
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from shbjax._base.tracing import materialize
 from shbjax._base.trees import Shapes, shapes_of
+from shbjax._base.xla import materialize
 
 #: A draw in packed form: a pytree that is called with the leaves to expand it. XLA fuses the
 #: expansion into whatever uses it.

@@ -36,11 +36,6 @@ def plain_arithmetic() -> Iterator[None]:
         yield
 
 
-def on_cpu() -> bool:
-    """Chooses between forms that agree. On a GPU, each loop or branch adds about 10 µs."""
-    return jax.default_backend() == "cpu"
-
-
 def jit_for_tests(fun: Callable[..., T]) -> Callable[..., T]:
     """Compiles `fun(test, axis, ...)` for eager calls, and remembers its trace where that is safe.
 
@@ -118,16 +113,6 @@ def only_when(due: Any, make: Callable[[], T]) -> T:
     """`make()` if it is due, and otherwise zeros, at no cost."""
     traced = jax.jit(lambda: make(), inline=True)
     return lax.cond(due, traced, lambda: zeros_as(traced))
-
-
-def materialize(make: Callable[[], T]) -> T:
-    """Computes `make()` into a buffer, so that XLA cannot repeat it inside each consumer."""
-    # XLA's CPU backend fuses across optimization barriers in jax 0.10, but not across branches.
-    traced = jax.jit(make)
-    return lax.platform_dependent(
-        cpu=lambda: only_when(lax.optimization_barrier(True), traced),
-        default=lambda: lax.optimization_barrier(traced()),
-    )
 
 
 def stacked_map(body: Callable[[Any], T], count: int, *, unroll: bool = False) -> T:

@@ -1,14 +1,15 @@
 """Small helpers on pytrees and their dtypes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._base.tracing import is_traced, on_cpu
+from shbjax._base.tracing import is_traced
+from shbjax._base.xla import merged_by_shape
 
 PyTree = Any
 Shapes = tuple[tuple[int, ...], ...]
@@ -25,11 +26,6 @@ def shapes_of(leaves: Sequence[Any]) -> Shapes:
 
 def total_size(shapes: Shapes) -> int:
     return sum(math.prod(shape) for shape in shapes)
-
-
-def is_small(tree: PyTree) -> bool:
-    """Whether a pass over the tree costs less than a loop or a branch."""
-    return total_size(shapes_of(jax.tree.leaves(tree))) <= (2**10 if on_cpu() else 2**22)
 
 
 def is_narrow(array: Any) -> bool:
@@ -64,18 +60,6 @@ def _zeros(tree: PyTree) -> PyTree:
 _traced_zeros = jax.jit(_zeros)
 
 
-def merged_by_shape(arrays: Iterable[jax.Array], combine: Any = jnp.add) -> list[jax.Array]:
-    """Combines arrays of equal shape elementwise, ahead of a reduction over all of them.
-
-    Models repeat a few shapes, and a reduction costs far more to compile than an addition.
-    """
-    merged: dict[Any, jax.Array] = {}
-    for array in arrays:
-        kind = array.shape, array.dtype
-        merged[kind] = combine(merged[kind], array) if kind in merged else array
-    return list(merged.values())
-
-
 def inner(left: PyTree, right: PyTree, axis_name: str | None = None) -> jax.Array:
     """The inner product of two trees in at least float32, summed over a named axis if given."""
     pairs = zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True)
@@ -103,6 +87,13 @@ def flat_indices(shapes: Shapes) -> list[jax.Array]:
         indices.append(index)
         start += math.prod(shape)
     return indices
+
+
+def blank(dtype: Any) -> Any:
+    """What a row holds after its run has ended."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.asarray(np.nan, dtype)
+    return np.asarray(-1 if jnp.issubdtype(dtype, jnp.signedinteger) else 0, dtype)
 
 
 def select(flag: Any, on_true: PyTree, on_false: PyTree) -> PyTree:

@@ -1,1 +1,1 @@
-"""Layer 4: the loops that drive an optimizer, and what they store."""
+"""Layer 4: what `run`, `sweep` and `minimize` share on the host."""

@@ -11,8 +11,8 @@ import numpy as np
 from shbjax._base import jaxprs
 from shbjax._base.cache import RecentlyUsed
 from shbjax._base.staging import Trace
+from shbjax._base.trees import blank
 from shbjax._drivers import placement
-from shbjax._drivers.history import blank
 
 #: A program that still asks for values this long after a callback raised is ended by force.
 _WINDING_DOWN_SECONDS = 1.0

@@ -11,7 +11,8 @@ from jax.tree_util import Partial
 from shbjax._base.keys import Stream
 from shbjax._base.packing import Draw
 from shbjax._base.tracing import while_loop, zeros_as
-from shbjax._base.trees import flat_indices, merged_by_shape, select, shapes_of, total_size, widen
+from shbjax._base.trees import flat_indices, select, shapes_of, total_size, widen
+from shbjax._base.xla import merged_by_shape
 from shbjax._estimators.blocks import SingleCoordinate, weighted
 from shbjax._estimators.probing import Estimate, Leaves, Prober, Probing, Slope
 

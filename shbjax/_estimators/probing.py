@@ -11,7 +11,8 @@ import numpy as np
 from shbjax._base.checks import RADIUS, ScalarOrSchedule
 from shbjax._base.packing import Draw
 from shbjax._base.tracing import stacked_map
-from shbjax._base.trees import is_small, widen
+from shbjax._base.trees import widen
+from shbjax._base.xla import is_small, kept_in_loop
 from shbjax._estimators import resolution
 from shbjax._estimators.blocks import Blocks, check_blocks, weighted
 from shbjax._estimators.stencils import Stencil, make_stencil
@@ -62,9 +63,7 @@ class Slope(NamedTuple):
 def shifted(leaves: Leaves, direction: Draw, block: Draw | None, distance: Any) -> Leaves:
     """A new point along the direction. The leaves are never perturbed and restored in place."""
     if not is_small(leaves):
-        # Tied to the distance, draws and leaves cannot be widened outside the loop over points.
-        tied = leaves, direction, block, distance
-        leaves, direction, block, distance = jax.lax.optimization_barrier(tied)
+        leaves, direction, block, distance = kept_in_loop((leaves, direction, block, distance))
     # Even with no block this ends in a select, which keeps XLA's CPU backend from handing the
     # arithmetic to a slower library along with the objective's first reduction.
     weights = [distance] * len(leaves) if block is None else block(leaves)
@@ -99,12 +98,12 @@ def slope_from(stencil: Stencil, values: jax.Array, aux: Any, centre: Any, radiu
     wide = widen(values)
     # Differences of nearby values are exact, so take them before weighting.
     differences = wide - (wide[0] if centre is None else widen(centre))
-    rise = jnp.sum(differences * np.asarray(stencil.weights, wide.dtype))
+    difference = jnp.sum(differences * np.asarray(stencil.weights, wide.dtype))
     return Slope(
-        rise / jnp.asarray(radius, wide.dtype),
+        difference / jnp.asarray(radius, wide.dtype),
         jnp.mean(wide),
         jax.tree.map(lambda rows: rows[0], aux),
-        resolution.evidence(rise, values, radius),
+        resolution.evidence(difference, values, radius),
     )
 
 

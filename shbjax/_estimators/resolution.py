@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._base.trees import PyTree, is_narrow, merged_by_shape, widen
+from shbjax._base.trees import PyTree, is_narrow, widen
+from shbjax._base.xla import code_type, merged_by_shape
 
 #: Probes that agree to rounding are harmless at a flat or symmetric point. They count as blind
 #: only if the rounding could hide a slope at least this large.
@@ -30,11 +31,6 @@ def fault(params: PyTree, radius: Any = None, marks: PyTree = None) -> jax.Array
     codes = merged_by_shape((_codes(x, radius, m) for x, m in pairs if jnp.size(x)), jnp.maximum)
     worst = [jnp.max(part).astype(jnp.int32) for part in codes]
     return functools.reduce(jnp.maximum, worst) if worst else jnp.int32(NONE)
-
-
-def code_type(leaf: jax.Array) -> Any:
-    """XLA's CPU backend is quickest at reducing long rows of bytes, and short rows of words."""
-    return np.int8 if leaf.size > 32 else np.int32
 
 
 @jax.jit(inline=True)
@@ -71,9 +67,11 @@ def check_radius(params: PyTree, radius: Any) -> None:
             )
 
 
-def evidence(rise: jax.Array, values: jax.Array, radius: Any) -> jax.Array:
-    """+1 if a stencil's `rise` stands above the rounding of its values, -1 if blind, else 0."""
-    rounding = float(jnp.finfo(values.dtype).eps) * jnp.max(jnp.abs(values)).astype(rise.dtype)
-    blind = rounding > _HIDDEN_SLOPE * jnp.asarray(radius, rise.dtype)
-    found = jnp.where(jnp.abs(rise) > rounding, 1, jnp.where(blind, -1, 0))
-    return jnp.where(jnp.isfinite(rise), found, NOT_A_NUMBER).astype(jnp.int32)
+def evidence(difference: jax.Array, values: jax.Array, radius: Any) -> jax.Array:
+    """+1 if the `difference` stands above the rounding of the values, -1 if blind, else 0."""
+    rounding = float(jnp.finfo(values.dtype).eps) * jnp.max(jnp.abs(values)).astype(
+        difference.dtype
+    )
+    blind = rounding > _HIDDEN_SLOPE * jnp.asarray(radius, difference.dtype)
+    found = jnp.where(jnp.abs(difference) > rounding, 1, jnp.where(blind, -1, 0))
+    return jnp.where(jnp.isfinite(difference), found, NOT_A_NUMBER).astype(jnp.int32)

@@ -40,8 +40,8 @@ def make_stencil(kind: str, order: int | None) -> Stencil:
 
     def slope_of_basis(node: int) -> float:
         others = [other for other in nodes if other != node]
-        rise = sum(math.prod(-o for o in others if o != skipped) for skipped in others)
-        return float(Fraction(rise, math.prod(node - other for other in others)))
+        numerator = sum(math.prod(-o for o in others if o != skipped) for skipped in others)
+        return float(Fraction(numerator, math.prod(node - other for other in others)))
 
     offsets = tuple(node for node in nodes if node)
     return Stencil(offsets, tuple(map(slope_of_basis, offsets)), forward, order)

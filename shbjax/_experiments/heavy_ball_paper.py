@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shbjax._drivers.progress import Progress
-from shbjax._drivers.summaries import quantiles
 from shbjax._experiments import output, trials
 from shbjax._experiments.trials import Curves, Trial
+from shbjax._sweep.summaries import quantiles
 
 SNR_DB = 20.0
 _TUNING_SEED = range(1000, 1001)

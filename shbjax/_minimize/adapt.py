@@ -19,13 +19,15 @@ _CALIBRATION_ROUNDS = 12
 def newton_steps(dials: Dials, gauge: Gauge, reading: Reading) -> tuple[Dials, jax.Array]:
     """The step along each direction, in radii: its slope over a cautious curvature."""
     lines, noise, calibrating = len(reading.slopes), gauge.noise, dials.calibrating > 0
-    unevenness = jnp.mean(abs(reading.usual_rises)) * (gauge.signal > 5 * noise)
-    rise = jnp.maximum(jnp.maximum(gauge.rise, 0.5 * unevenness), 0.3 * noise)
-    rises = jnp.maximum(rise, 0.5 * abs(reading.rises) - noise)
+    unevenness = jnp.mean(abs(reading.usual_second_diffs)) * (gauge.signal > 5 * noise)
+    second_diff = jnp.maximum(jnp.maximum(gauge.second_diff, 0.5 * unevenness), 0.3 * noise)
+    second_diffs = jnp.maximum(second_diff, 0.5 * abs(reading.second_diffs) - noise)
     if lines > 1:  # along the path, a valley's own low curvature allows a longer step
-        own = jnp.maximum(reading.rises[0], jnp.clip(3 * noise, 0.3 * rise, rise))
-        rises = rises.at[0].set(jnp.where(gauge.rounds > 1, own, rises[0]))
-    steps = jnp.clip(ratio(-reading.slopes, 2 * rises), -1e6, 1e6)
+        own = jnp.maximum(
+            reading.second_diffs[0], jnp.clip(3 * noise, 0.3 * second_diff, second_diff)
+        )
+        second_diffs = second_diffs.at[0].set(jnp.where(gauge.rounds > 1, own, second_diffs[0]))
+    steps = jnp.clip(ratio(-reading.slopes, 2 * second_diffs), -1e6, 1e6)
 
     size = jnp.median(abs(steps)) / 0.67
     usual = toward(dials.step_size, jnp.minimum(size, OUTLIER * dials.step_size), 0.2)
@@ -33,11 +35,11 @@ def newton_steps(dials: Dials, gauge: Gauge, reading: Reading) -> tuple[Dials, j
     limit = OUTLIER * jnp.maximum(usual, size * (lines > 2))
     steps = jnp.where((np.arange(lines) > 0) | (lines == 1), jnp.clip(steps, -limit, limit), steps)
     # One direction's cubic term stands for all the random ones', which cancels the mean bias.
-    steps = steps.at[-1].add(max(lines - 1, 1) * ratio(reading.cubic, 2 * rise))
+    steps = steps.at[-1].add(max(lines - 1, 1) * ratio(reading.cubic, 2 * second_diff))
 
     most = OUTLIER * (gauge.signal + noise)
     slopes = jnp.minimum(abs(reading.slopes), most)
-    promise = jnp.mean(slopes * jnp.minimum(ratio(slopes, rise), 1e6))
+    promise = jnp.mean(slopes * jnp.minimum(ratio(slopes, second_diff), 1e6))
     promise = toward(dials.promise, promise, jnp.where(gauge.rounds > 1, 0.3, 1))
     steps *= jnp.minimum(1, ratio(_LONGEST_STEP, jnp.linalg.norm(steps)))
     return dials._replace(step_size=usual, promise=promise), steps
@@ -48,11 +50,13 @@ def reshape(search: Search, reading: Reading) -> Search:
     if search.shape is None:
         return search
     gauge, directions = search.gauge, search.directions
-    size = jnp.maximum(jnp.mean(abs(reading.usual_rises)), abs(gauge.rise))
+    size = jnp.maximum(jnp.mean(abs(reading.usual_second_diffs)), abs(gauge.second_diff))
     size = jnp.maximum(size, 0.1 * gauge.signal)
     doubt = 4 * ratio(gauge.noise, size) ** 2 * (1 + search.dials.turn / 100)
     rate = jnp.where(gauge.rounds > 1, 0.7 / (1 + doubt), 0)  # one round may have missed the noise
-    excess = jnp.clip(ratio(reading.rises - jnp.mean(reading.usual_rises), size), -1.5, 2)
+    excess = jnp.clip(
+        ratio(reading.second_diffs - jnp.mean(reading.usual_second_diffs), size), -1.5, 2
+    )
     stretch = -0.5 * rate * (excess - jnp.mean(excess))
     axes = shaped(search, directions)
     stretch = jnp.where(jnp.linalg.norm(axes, axis=1) > 1e3, jnp.minimum(stretch, 0), stretch)
@@ -90,11 +94,11 @@ def resize(
     factor = radius / dials.radius
     gauge = gauges.rescaled(gauge, factor)
     going_on = calibrating & (abs(growth) > 0.7) & (gauge.rounds <= _CALIBRATION_ROUNDS)
-    rise = jnp.maximum(jnp.mean(abs(reading.usual_rises)) * factor**2, gauge.noise)
+    second_diff = jnp.maximum(jnp.mean(abs(reading.usual_second_diffs)) * factor**2, gauge.noise)
     measured = dials._replace(
         calibration_turns=dials.turn + 1,
         calibrated_radius=radius,
-        calibrated_rise=rise,
+        calibrated_second_diff=second_diff,
         calibrated_noise=gauge.noise,
     )
     dials = select(calibrating, measured, dials)._replace(

@@ -41,8 +41,10 @@ class Gains(NamedTuple):
     num_evaluations: Any
 
 
-def gains_from(radius: Any, rise: Any, noise: Any, momentum: float, evaluations: Any) -> Gains:
-    curvature = 2 * rise / radius / radius
+def gains_from(
+    radius: Any, second_diff: Any, noise: Any, momentum: float, evaluations: Any
+) -> Gains:
+    curvature = 2 * second_diff / radius / radius
     return Gains(radius, (1 - momentum) / curvature, momentum, curvature, noise, evaluations)
 
 
@@ -116,19 +118,25 @@ def calibrate(
         after, reading, values = measure(leaves, args, gauge, radius, turn)
         if not np.isfinite(values[:2]).all():
             raise ValueError("The objective is not finite at params. Calibrate where it is.")
-        gauge, noise, rise = after, float(after.noise), float(jnp.mean(abs(reading.usual_rises)))
+        gauge, noise, second_diff = (
+            after,
+            float(after.noise),
+            float(jnp.mean(abs(reading.usual_second_diffs))),
+        )
         if (reading.saturated and gauge.signal > 2 * noise) or not np.isfinite(values[:-2]).all():
             widest, gauge = radius / 2, gauge._replace(near=0 * gauge.near, far=0 * gauge.far)
         with np.errstate(all="ignore"):
-            growth = np.nan_to_num(np.sqrt(np.float64(_CONTRAST * noise) / rise), nan=3, posinf=3)
+            growth = np.nan_to_num(
+                np.sqrt(np.float64(_CONTRAST * noise) / second_diff), nan=3, posinf=3
+            )
         wanted = max(min(radius * float(growth), widest), least)
-        if 0.5 < wanted / radius < 2 and rise > 0:
-            curvatures.append(rise / radius**2)
+        if 0.5 < wanted / radius < 2 and second_diff > 0:
+            curvatures.append(second_diff / radius**2)
         factor = float(np.clip(wanted / radius, 0.1, 3))
         gauge, radius = gauges.rescaled(gauge, factor), radius * factor
         if len(curvatures) == _MEASURING_ROUNDS:
-            rise = float(np.mean(curvatures)) * radius**2
-            gains = gains_from(radius, rise, noise, momentum, (turn + 1) * len(which))
+            second_diff = float(np.mean(curvatures)) * radius**2
+            gains = gains_from(radius, second_diff, noise, momentum, (turn + 1) * len(which))
             return gains._replace(learning_rate=mask_rate * gains.learning_rate)
     raise ValueError(
         "Found no radius at which curvature stands above the noise: the objective is flat, linear "

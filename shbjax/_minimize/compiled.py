@@ -63,7 +63,7 @@ def _search(
     candidates = average, best, jnp.clip(x0, limits[0], limits[1])
     gauge = state.gauge
     fields = outcome.judge(
-        jnp, state.dials, gauge.noise, gauge.rise, candidates, finals, schedule.lines
+        jnp, state.dials, gauge.noise, gauge.second_diff, candidates, finals, schedule.lines
     )
     return fields | {
         "x": layout.unflatten(fields["x"]),

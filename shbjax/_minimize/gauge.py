@@ -33,13 +33,13 @@ class Gauge(NamedTuple):
     noise: jax.Array  # about one standard deviation, at the centre
     quick_noise: jax.Array  # a geometric mean, which can follow noise that shrinks with the loss
     noise_rounds: jax.Array
-    rise: jax.Array  # the mean of (f(x + cu) + f(x - cu)) / 2 - f(x)
+    second_diff: jax.Array  # halved: the mean of (f(x + cu) + f(x - cu)) / 2 - f(x)
     signal: jax.Array  # the typical change of f over one radius
     near: jax.Array  # the last direction's change over one radius and over three, in signals
     far: jax.Array
     proven: jax.Array  # the last radius at which far clearly beat near, over this one; or 0
     leap: jax.Array  # this radius over the last
-    quartic: jax.Array  # how far the rise over three radii is from nine times that over one
+    quartic: jax.Array  # the second difference over three radii, against nine times that over one
     contrast: jax.Array  # the signal that the radius aims for, in noises
 
 
@@ -50,8 +50,8 @@ def fresh_gauge(zero: jax.Array) -> Gauge:
 class Reading(NamedTuple):
     centre: jax.Array
     slopes: jax.Array  # (f(x + cu) - f(x - cu)) / 2
-    rises: jax.Array
-    usual_rises: jax.Array  # with outliers clipped
+    second_diffs: jax.Array
+    usual_second_diffs: jax.Array  # with outliers clipped
     cubic: jax.Array  # the last slope's bias, from the fourth-order stencil
     saturated: jax.Array  # three radii show no more than one: the radius has outgrown the features
 
@@ -94,53 +94,55 @@ def read(
     pair = values[:2]
     gauge = _track_noise(gauge, pair, floor)
     noise = gauge.noise
-    expected = jnp.nanmedian(values[2:-2]) - gauge.rise
+    expected = jnp.nanmedian(values[2:-2]) - gauge.second_diff
     likelier = jnp.where(abs(pair[0] - expected) < abs(pair[1] - expected), pair[0], pair[1])
     likelier = jnp.where(jnp.isnan(pair).any(), jnp.fmin(*pair), likelier)
     centre = jnp.where(abs(pair[0] - pair[1]) <= 5 * noise, (pair[0] + pair[1]) / 2, likelier)
 
-    # A missing side is filled in from the other one and the usual rise.
+    # A missing side is filled in from the other one and the usual second difference.
     up, down = (values[2:-2] - centre).reshape(2, lines)
     up, down = (
-        jnp.where(jnp.isnan(up), 2 * gauge.rise - down, up),
-        jnp.where(jnp.isnan(down), 2 * gauge.rise - up, down),
+        jnp.where(jnp.isnan(up), 2 * gauge.second_diff - down, up),
+        jnp.where(jnp.isnan(down), 2 * gauge.second_diff - up, down),
     )
-    up, down = (jnp.where(jnp.isnan(side), gauge.rise, side) for side in (up, down))
-    slopes, rises = (up - down) / 2, (up + down) / 2
-    changes = jnp.hypot(slopes, rises)
+    up, down = (jnp.where(jnp.isnan(side), gauge.second_diff, side) for side in (up, down))
+    slopes, second_diffs = (up - down) / 2, (up + down) / 2
+    changes = jnp.hypot(slopes, second_diffs)
 
     random = slice(1 if lines > 3 else 0, None)  # the first direction follows the path
     middle = jnp.median(changes[random])
     typical = jnp.where(calibrating, middle, jnp.maximum(middle * (lines > 2), gauge.signal))
     limit = OUTLIER * (typical + noise)
-    usual_rises = jnp.clip(rises, -limit, limit)
+    usual_second_diffs = jnp.clip(second_diffs, -limit, limit)
     signal = jnp.mean(jnp.minimum(changes, limit)[random])
     trust = jnp.maximum(0.2, 1 / (1 + 100 / lines * ratio(noise, signal) ** 2))
     # While the radius leaps, all directions' signal shows at once whether it still grows with it.
     stalled = (signal < 0.3 * gauge.signal) & (signal > 1.5 * noise) & (gauge.leap > 2)
     trust = jnp.where(calibrating | stalled, 1, trust)
     gauge = gauge._replace(
-        rise=toward(gauge.rise, jnp.mean(usual_rises[random]), trust),
+        second_diff=toward(gauge.second_diff, jnp.mean(usual_second_diffs[random]), trust),
         signal=toward(gauge.signal, signal, trust),
     )
     stencil = jnp.concatenate([jnp.stack([up[-1], down[-1]]), values[-2:] - centre])
     gauge, cubic, saturated = _judge_radius(gauge, stencil)
     saturated |= stalled
-    reading = Reading(centre, slopes, rises, usual_rises, cubic, saturated)
+    reading = Reading(centre, slopes, second_diffs, usual_second_diffs, cubic, saturated)
     return gauge._replace(rounds=gauge.rounds + 1), reading
 
 
 def _judge_radius(gauge: Gauge, stencil: jax.Array) -> tuple[Gauge, jax.Array, jax.Array]:
     """Raises the contrast while the objective looks quadratic out to three radii."""
     noise, size, known = gauge.noise, gauge.signal + gauge.noise, jnp.isfinite(stencil).all()
-    (slope, far_slope), (rise, far_rise) = (
+    (slope, far_slope), (second_diff, far_second_diff) = (
         (stencil[::2] + sign * stencil[1::2]) / 2 for sign in (-1, 1)
     )
     cubic = slope - jnp.sum(stencil * np.asarray(_FOURTH_ORDER.weights, stencil.dtype))
 
     blur, rate = ratio(noise, size), jnp.maximum(0.2, 1 / (gauge.rounds + 1))
-    near_now = jnp.minimum(ratio(jnp.hypot(slope, rise), size), OUTLIER)
-    far_now = jnp.minimum(ratio(jnp.hypot(far_slope, far_rise), size), 4 * near_now + 2 * blur)
+    near_now = jnp.minimum(ratio(jnp.hypot(slope, second_diff), size), OUTLIER)
+    far_now = jnp.minimum(
+        ratio(jnp.hypot(far_slope, far_second_diff), size), 4 * near_now + 2 * blur
+    )
     near, far = toward(gauge.near, near_now, rate), toward(gauge.far, far_now, rate)
     # Three radii show no more than one if the radius has outgrown the objective's features, but
     # also if both show only noise. The last radius at which they did show more tells which.
@@ -148,7 +150,7 @@ def _judge_radius(gauge: Gauge, stencil: jax.Array) -> tuple[Gauge, jax.Array, j
     level = far < 2.5 * jnp.sqrt(jnp.maximum(near**2 - 0.9 * blur**2, 0))
     saturated = level & (far > 1.5 * blur) & (proven < 1.5) & (gauge.rounds > 0)
 
-    excess = jnp.clip(ratio(far_rise - 9 * rise, 9 * noise), -OUTLIER, OUTLIER)
+    excess = jnp.clip(ratio(far_second_diff - 9 * second_diff, 9 * noise), -OUTLIER, OUTLIER)
     quartic = toward(gauge.quartic, excess, jnp.maximum(0.12, 1 / (gauge.rounds + 2)))
     # Noise alone gives the cubic term a median size of 0.06 noises; twice that is allowed.
     misfit = jnp.maximum(ratio(abs(cubic), 0.125 * noise), abs(quartic) / 0.9)
@@ -186,11 +188,11 @@ def from_repeats(gauge: Gauge, values: jax.Array, floor: jax.Array) -> tuple[Gau
 
 
 def rescaled(gauge: Gauge, factor: Any) -> Gauge:
-    """The estimates for a radius `factor` times as large. The signal is part slope, part rise."""
+    """The estimates for a radius `factor` times as large. The signal is of both orders."""
     # What does not grow from one radius to three will not grow now, unless that is being tested.
     scaling = jnp.where((gauge.far > 1.8 * gauge.near) | (factor > 2), factor, 1)
     return gauge._replace(
-        rise=gauge.rise * scaling**2,
+        second_diff=gauge.second_diff * scaling**2,
         signal=gauge.signal * scaling**1.5,
         proven=gauge.proven / factor,
         leap=0 * gauge.leap + factor,

@@ -68,8 +68,8 @@ def make_job(x0: PyTree, budget: Any, key: Any, bounds: Any, scales: Any, gains:
     if gains is not None:
         if not (isinstance(gains, Gains) and all(0 < x < np.inf for x in gains[:4:3])):
             raise ValueError("gains must be the gains of a finished result, or those of calibrate.")
-        rise = gains.curvature * gains.radius**2 / 2
-        given = np.array([gains.radius * math.sqrt(layout.size), rise, gains.noise], float)
+        second_diff = gains.curvature * gains.radius**2 / 2
+        given = np.array([gains.radius * math.sqrt(layout.size), second_diff, gains.noise], float)
     return Job(layout, schedule, (flat, limits, keys.key_data(key), layout.epsilon, given))
 
 

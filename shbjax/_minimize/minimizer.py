@@ -205,7 +205,13 @@ class Minimizer:
         candidates = *rows[-2:], np.clip(self._inputs[0], *self._inputs[1][:2])
         with np.errstate(all="ignore"):
             fields = outcome.judge(
-                np, state.dials, state.gauge.noise, state.gauge.rise, candidates, finals, lines
+                np,
+                state.dials,
+                state.gauge.noise,
+                state.gauge.second_diff,
+                candidates,
+                finals,
+                lines,
             )
         x = self._layout.unflatten(fields.pop("x"))
         fields = jax.tree.map(lambda number: np.asarray(number).item(), fields)

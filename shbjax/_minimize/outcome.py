@@ -80,7 +80,7 @@ jax.tree_util.register_pytree_node(
 
 
 def judge(
-    xp: Any, dials: Dials, noise: Any, rise: Any, candidates: Any, finals: Any, lines: int
+    xp: Any, dials: Dials, noise: Any, second_diff: Any, candidates: Any, finals: Any, lines: int
 ) -> dict[str, Any]:
     """Chooses among the average, the best centre and the start, given values at the average.
 
@@ -99,7 +99,7 @@ def judge(
     at_start = xp.where(dials.calibration_turns > 0, 2 * lines + EXTRA_POINTS, 2)
     doubt = 1.25 * noise * xp.sqrt(1 / count + 1 / at_start)  # of a difference of two medians
     improved = middle < dials.first_value - 3 * doubt
-    status = xp.where(rise > 0.7 * noise, Ending.UNIMPROVED, Ending.NO_SIGNAL)
+    status = xp.where(second_diff > 0.7 * noise, Ending.UNIMPROVED, Ending.NO_SIGNAL)
     status = xp.where(improved, Ending.IMPROVED, status)
     worse = middle > dials.first_value + 3 * doubt
     status = xp.where(worse, Ending.DIVERGED, status) if len(finals) else Ending.UNFINISHED
@@ -110,7 +110,7 @@ def judge(
     use_best = lagging | (status == Ending.DIVERGED)
     use_start = (status == Ending.NO_SIGNAL) | xp.isinf(dials.expected)
     value = xp.where(use_start, dials.first_value, xp.where(use_best, dials.best_value, value))
-    calibrated = dials.calibrated_radius / math.sqrt(len(average)), dials.calibrated_rise
+    calibrated = dials.calibrated_radius / math.sqrt(len(average)), dials.calibrated_second_diff
     cost = (dials.calibration_turns * (2 * lines + EXTRA_POINTS)).astype(np.int32)
     return {
         "x": xp.where(use_start, start, xp.where(use_best, best, average)),

@@ -13,7 +13,7 @@ from shbjax._minimize.adapt import newton_steps, reshape, resize
 from shbjax._minimize.gauge import ratio, toward
 from shbjax._minimize.space import box_and_scales
 from shbjax._minimize.state import Dials, Search, Setup, matmul, shaped
-from shbjax._transforms.heavy_ball import HeavyBallState, roll
+from shbjax._transforms.heavy_ball import HeavyBallState, momentum_step
 
 MOMENTUM = 0.2
 #: Up to this dimension, a d by d preconditioner is learned.
@@ -43,11 +43,11 @@ def _aim(setup: Setup, search: Search) -> Search:
 def begin(
     x0: jax.Array, limits: jax.Array, key: Any, epsilon: Any, given: Any, lines: int, bounded: bool
 ) -> tuple[Setup, Search]:
-    """`given` is a calibrated (radius, rise, noise), or NaNs."""
+    """`given` is a calibrated (radius, second_diff, noise), or NaNs."""
     size, zero = len(x0), jnp.zeros((), x0.dtype)
     box, scales = box_and_scales(x0, limits.astype(x0.dtype))
     x = box.unfold(x0) if bounded else x0
-    radius, rise, noise = jnp.asarray(given, x0.dtype)
+    radius, second_diff, noise = jnp.asarray(given, x0.dtype)
     calibrating = jnp.isnan(radius)
     first = 0.3 * math.sqrt(max(size / 16, 1))
     widest = 1e8 * (first + jnp.linalg.norm(ratio(x0, scales) * (scales > 0)))
@@ -60,12 +60,16 @@ def begin(
         best_value=zero + jnp.inf,
         log_weight=zero - jnp.inf,
         calibrated_radius=radius,
-        calibrated_rise=rise,
+        calibrated_second_diff=second_diff,
         calibrated_noise=noise,
     )
     gauge = gauges.fresh_gauge(zero)
     known = gauge._replace(
-        noise=noise, quick_noise=noise, noise_rounds=zero + 2, rise=rise, signal=rise
+        noise=noise,
+        quick_noise=noise,
+        noise_rounds=zero + 2,
+        second_diff=second_diff,
+        signal=second_diff,
     )
     shape = jnp.eye(size, dtype=x0.dtype) if 1 < size <= _MATRIX_SIZE else None
     rest, directions = jnp.zeros_like(x), jnp.zeros((lines, size), x0.dtype)
@@ -152,7 +156,7 @@ def _advance(setup: Setup, search: Search, values: jax.Array, floor: jax.Array) 
     agreement = ratio(jnp.sum(step * search.path), length * jnp.linalg.norm(search.path))
     gain = jnp.clip(dials.gain * jnp.exp(0.3 * agreement), _LEAST_GAIN, _MOST_GAIN)
     ball = HeavyBallState(jnp.int32(0), search.velocity, None)
-    velocity = roll(-step, ball, None, gain, MOMENTUM, None)[0]
+    velocity = momentum_step(-step, ball, None, gain, MOMENTUM, None)[0]
     x = search.x + dials.radius * setup.scales * shaped(search, velocity)
 
     # Late iterates, and those with little left to gain, weigh the most.

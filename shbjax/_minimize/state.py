@@ -36,7 +36,7 @@ class Dials(NamedTuple):
     lost_centres: jax.Array  # the share of rounds in which just one centre had a value
     recoveries: jax.Array
     calibrated_radius: jax.Array
-    calibrated_rise: jax.Array
+    calibrated_second_diff: jax.Array
     calibrated_noise: jax.Array
 
 

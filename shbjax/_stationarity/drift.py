@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._base.tracing import any_lane, only_when, while_loop
-from shbjax._base.trees import PyTree, is_small, select, wide_zeros, widen
+from shbjax._base.tracing import any_lane, only_when
+from shbjax._base.trees import PyTree, wide_zeros, widen
+from shbjax._base.xla import replaced_if
 from shbjax._stationarity import path
 from shbjax._stationarity.protocol import Observation, Verdict, count, scalar
 
@@ -70,7 +71,9 @@ class DriftTest:
         energy = jnp.where(sampled, found.square, state.energy_sum)
         ratio = jnp.where(ending, found.ratio, after.drift_ratio)
         anchoring = (code == _RAISED) | (code == _STARTING)
-        never, total = _anchored(anchoring, seen.params, after.gradient_sum)
+        never, total = replaced_if(
+            anchoring, lambda: jax.tree.map(widen, seen.params), after.gradient_sum
+        )
         after = DriftState(
             total,
             jnp.where(on_path, energy, after.energy_sum),
@@ -90,20 +93,6 @@ class DriftTest:
 
 def _shortest_window(state: DriftState) -> jax.Array:
     return jnp.maximum(state.window_start // 8, _SHORTEST_WINDOW)
-
-
-def _anchored(due: jax.Array, params: PyTree, total: PyTree) -> tuple[Any, PyTree]:
-    """False, and the parameters if due. Unlike `cond`, a loop of one pass never copies `total`.
-
-    An update that depends on the flag comes after the loop, so XLA need not copy the parameters.
-    """
-
-    def replace(carry: Any) -> Any:
-        return np.False_, select(due, jax.tree.map(widen, params), carry[1])
-
-    if is_small(total):
-        return replace((due, total))
-    return while_loop(lambda carry: carry[0], replace, (any_lane(due), total))
 
 
 def _by_gradients(state: DriftState, seen: Observation, idle: Any) -> tuple[DriftState, Verdict]:

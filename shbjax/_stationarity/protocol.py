@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from shbjax._base.tracing import any_lane, only_when
-from shbjax._base.trees import PyTree, inner, is_small, wide_dtype
+from shbjax._base.trees import PyTree, inner, wide_dtype
+from shbjax._base.xla import is_small
 
 T = TypeVar("T")
 

@@ -48,7 +48,7 @@ def ball_initializer(*, coasts: bool, master_copy: bool) -> Callable[[PyTree], H
 
 
 @jax.jit(inline=True)  # so that `run` can see that the update is the new velocity
-def roll(
+def momentum_step(
     grads: PyTree, state: HeavyBallState, params: PyTree, rate: Any, momentum: Any, ahead: Any
 ) -> tuple[PyTree, HeavyBallState]:
     """One step. `ahead` is the next step's momentum for Nesterov's method, and otherwise None."""
@@ -127,6 +127,6 @@ def heavy_ball(
         step = state.ball_count
         rate = LEARNING_RATE.at(learning_rate if step_size is None else step_size, step)
         ahead = MOMENTUM.at(momentum, step + 1) if nesterov else None
-        return roll(updates, state, params, rate, MOMENTUM.at(momentum, step), ahead)
+        return momentum_step(updates, state, params, rate, MOMENTUM.at(momentum, step), ahead)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -16,10 +16,10 @@ from shbjax._base.checks import (
 )
 from shbjax._base.tracing import jit_for_tests, unchecked_floats
 from shbjax._base.trees import PyTree
-from shbjax._stationarity import surge
+from shbjax._stationarity import instability
 from shbjax._stationarity.drift import DriftTest
 from shbjax._stationarity.protocol import Test, count, scalar
-from shbjax._transforms.heavy_ball import ball_initializer, roll
+from shbjax._transforms.heavy_ball import ball_initializer, momentum_step
 from shbjax._transforms.stationarity import (
     DEFAULT_TEST,
     ReduceOnStationarityState,
@@ -45,12 +45,12 @@ def _reduce(
     seen = observation(grads, params, state.ball.velocity, scale, axis)
     test_state, verdict = test.observe(state.test_state, seen._replace(momentum=momentum))
     scale = jnp.where(verdict.retracted, scale / 2, scale)
-    surge_state, cut, brake, raised = None, jnp.ones_like(scale), jnp.ones_like(scale), scale
+    guard, cut, brake, raised = None, jnp.ones_like(scale), jnp.ones_like(scale), scale
     if state.surge_state is not None:
-        surge_state, cut, brake = surge.observe(
+        guard, cut, brake = instability.observe(
             state.surge_state, seen.energy, step, scale, verdict
         )
-        raised = jnp.maximum(scale, jnp.minimum(2 * scale, surge_state.ceiling))
+        raised = jnp.maximum(scale, jnp.minimum(2 * scale, guard.ceiling))
 
     def bounded(value: jax.Array) -> jax.Array:
         return jnp.clip(value, lowest, highest)
@@ -66,7 +66,7 @@ def _reduce(
     # The given momentum and the test's limit on it are kept apart, so the former can be injected.
     coasting = jnp.where(alarm, 0, jnp.minimum(momentum, state.momentum_limit))
     clean = jax.tree.map(lambda c, g: c.astype(jnp.result_type(g)), seen.grad, grads)
-    updates, ball = roll(clean, state.ball, params, size, coasting, None)
+    updates, ball = momentum_step(clean, state.ball, params, size, coasting, None)
     limit = jnp.asarray(verdict.momentum_limit, scale.dtype)
     return updates, ReduceOnStationarityState(
         learning_rate=bounded(next_rate * scale),
@@ -79,7 +79,7 @@ def _reduce(
         rate_scale=scale,
         momentum_limit=limit,
         test_state=test_state,
-        surge_state=surge_state,
+        surge_state=guard,
         ball=ball,
     )
 
@@ -96,7 +96,7 @@ def reduce_on_stationarity(
     """Heavy ball whose rate is multiplied by `factor` whenever a test finds it stationary.
 
     This is Algorithm 2 of Chee and Li. With the default test, the rate also doubles while the
-    gradients drift one way, and halves at once if their norm surges, so the starting rate matters
+    gradients drift one way, and halves at once if their norm spikes, so the starting rate matters
     little. No decision depends on the sign, offset or units of the loss. Give `update` the
     parameters, from which it sees whether a later link, such as a projection, alters its moves.
 
@@ -160,7 +160,7 @@ def reduce_on_stationarity(
             rate_scale=scalar(params, 1),
             momentum_limit=scalar(params, 1),
             test_state=test.init(params),
-            surge_state=surge.init(params) if isinstance(test, DriftTest) else None,
+            surge_state=instability.init(params) if isinstance(test, DriftTest) else None,
             ball=init_ball(params),
         )
 

@@ -8,16 +8,11 @@ import numpy as np
 import optax
 from jax import lax
 
-from shbjax._base import keys
+from shbjax._base import keys, xla
 from shbjax._base.keys import KeyLike, Tag
 from shbjax._base.trees import PyTree, flatten, is_narrow, widen
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # its fraction, in 32 bits
-
-
-def _rounded(wide: jax.Array, dtype: Any) -> jax.Array:
-    """The nearest value of `dtype`, in float32. XLA may drop a plain cast there and back."""
-    return lax.optimization_barrier(wide.astype(dtype)).astype(jnp.float32)
 
 
 def master_copy(params: PyTree) -> PyTree:
@@ -38,11 +33,11 @@ def compensate(moves: PyTree, like: PyTree, master: PyTree, params: PyTree) -> t
         step = steps[i]
         if masters[i] is not None:
             dtype = leaf.dtype if params is None else points[i].dtype
-            shown = _rounded(masters[i], dtype)
+            shown = xla.rounded(masters[i], dtype)
             # The parameters win if something else moved them, such as a projection.
             base = shown if params is None else widen(points[i])
             masters[i] = base + (masters[i] - shown + step)
-            step = _rounded(masters[i], dtype) - base
+            step = xla.rounded(masters[i], dtype) - base
         updates.append(step.astype(leaf.dtype))
     return structure.unflatten(updates), structure.unflatten(masters)
 
@@ -104,8 +99,7 @@ def _apply(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
     threshold = _uniform(turn * _GOLDEN_RATIO + np.uint32(2**31))
     leaves, structure = flatten(params)
     if any(map(is_narrow, leaves)):
-        # Tied to the step, the hash's first rounds cannot be stored outside a loop over steps.
-        source = lax.optimization_barrier(source)
+        source = xla.kept_in_loop(source)
     moved = []
     for i, (leaf, update) in enumerate(zip(leaves, structure.flatten_up_to(updates), strict=True)):
         if not jnp.issubdtype(leaf.dtype, jnp.floating):

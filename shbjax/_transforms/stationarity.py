@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from shbjax._base.trees import PyTree, inner, widen
-from shbjax._stationarity import surge
 from shbjax._stationarity.drift import DriftTest
 from shbjax._stationarity.protocol import Observation, Test
+from shbjax._stationarity.surge import SurgeState
 from shbjax._transforms.heavy_ball import HeavyBallState
 
 DEFAULT_TEST = DriftTest()
@@ -26,7 +26,7 @@ class ReduceOnStationarityState(NamedTuple):
     rate_scale: jax.Array
     momentum_limit: jax.Array
     test_state: Any
-    surge_state: surge.SurgeState | None
+    surge_state: SurgeState | None
     ball: HeavyBallState
 
 

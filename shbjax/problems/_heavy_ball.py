@@ -13,8 +13,9 @@ from jax import lax
 
 from shbjax._base.checks import check_count
 from shbjax._base.keys import KeyLike
-from shbjax._base.tracing import any_lane, on_cpu
+from shbjax._base.tracing import any_lane
 from shbjax._base.trees import select, widen
+from shbjax._base.xla import on_cpu
 from shbjax.problems._block_hilbert import BlockHilbert, hilbert_factor
 from shbjax.problems._problem import Problem, check_shape, start_key
 

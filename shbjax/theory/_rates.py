@@ -12,9 +12,9 @@ from shbjax._base.checks import check_count
 from shbjax._base.display import describe
 from shbjax._base.keys import KeyLike
 from shbjax._drivers.result import Result
-from shbjax._drivers.run import run
-from shbjax._drivers.summaries import quantiles
-from shbjax._drivers.sweep import sweep
+from shbjax._run.run import run
+from shbjax._sweep.summaries import quantiles
+from shbjax._sweep.sweep import sweep
 from shbjax._transforms.heavy_ball import heavy_ball
 from shbjax._transforms.randomized import gradient_noise
 from shbjax.problems import pl_nonconvex

@@ -13,11 +13,12 @@ from shbjax._base.keys import KeyLike
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import is_traced
 from shbjax._base.trees import PyTree, flatten
-from shbjax._drivers import monitor, placement, verdict
-from shbjax._drivers.plan import Plan
+from shbjax._drivers import placement
 from shbjax._drivers.programs import jitted
 from shbjax._drivers.result import Result, Status
 from shbjax._estimators import resolution
+from shbjax._run import monitor, verdict
+from shbjax._run.plan import Plan
 
 
 def begin(plan: Plan, params: PyTree, key: KeyLike | None) -> tuple[Result, bool]:

@@ -5,13 +5,13 @@ from typing import Any
 
 from shbjax._base.tracing import is_traced
 from shbjax._base.trees import PyTree
-from shbjax._drivers import summaries
 from shbjax._drivers.drive import check_interval, drive
 from shbjax._drivers.result import Status, tally, warn_of_failure
-from shbjax._drivers.sweep_file import SweepFile
-from shbjax._drivers.sweep_inputs import check_fits, grid_axes, read_keys
-from shbjax._drivers.sweep_job import SweepJob
 from shbjax._storage.files import PathLike
+from shbjax._sweep import summaries
+from shbjax._sweep.file import SweepFile
+from shbjax._sweep.inputs import check_fits, grid_axes, read_keys
+from shbjax._sweep.job import SweepJob
 
 
 def sweep(

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._drivers.monitor import EMPTY
 from shbjax._drivers.result import Result, Status
-from shbjax._drivers.run_file import without_new_fields
-from shbjax._drivers.sweep_job import SweepJob
+from shbjax._run.file import without_new_fields
+from shbjax._run.monitor import EMPTY
 from shbjax._storage import format1
 from shbjax._storage.checkpoint import Checkpoint, Stored
 from shbjax._storage.files import PathLike, another_job, by_name
 from shbjax._storage.values import Agreement
+from shbjax._sweep.job import SweepJob
 
 #: At least this many stored runs are computed again, where traces cannot be compared.
 _REPEATED_RUNS = 3

@@ -12,11 +12,11 @@ from jax import lax
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import any_lane, manual_axes, varying_as
 from shbjax._base.trees import PyTree
-from shbjax._drivers import monitor, verdict
-from shbjax._drivers.history import first_row
-from shbjax._drivers.plan import Plan
 from shbjax._drivers.result import Result, Status
-from shbjax._drivers.step import take_step
+from shbjax._run import monitor, verdict
+from shbjax._run.history import first_row
+from shbjax._run.plan import Plan
+from shbjax._run.step import take_step
 from shbjax._transforms.randomized import with_distinct_keys
 
 _COUNTERS = "step", "num_evaluations", "status", "blind_steps"

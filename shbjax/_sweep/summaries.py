@@ -11,7 +11,7 @@ from shbjax._base.extras import require
 from shbjax._base.host import to_numpy
 from shbjax._base.trees import PyTree
 from shbjax._drivers.result import Result
-from shbjax._drivers.sweep_inputs import grid_axes
+from shbjax._sweep.inputs import grid_axes
 
 #: The seeds behind each array that `sweep` has returned, by its id, for as long as it lives.
 _SEEDS: dict[int, np.ndarray] = {}

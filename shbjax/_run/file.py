@@ -10,15 +10,16 @@ import numpy as np
 from shbjax._base import host
 from shbjax._base.staging import Trace
 from shbjax._base.trees import flatten, is_narrow
-from shbjax._drivers import monitor, placement
-from shbjax._drivers.compiled import Compiled
-from shbjax._drivers.history import first_row
-from shbjax._drivers.plan import Plan
+from shbjax._drivers import placement
 from shbjax._drivers.programs import Program, jitted
-from shbjax._drivers.propose import propose
 from shbjax._drivers.result import Result, Status
-from shbjax._drivers.start import with_monitor
 from shbjax._estimators.value_and_grad import Oracle
+from shbjax._run import monitor
+from shbjax._run.compiled import Compiled
+from shbjax._run.history import first_row
+from shbjax._run.plan import Plan
+from shbjax._run.propose import propose
+from shbjax._run.start import with_monitor
 from shbjax._storage import format1
 from shbjax._storage.checkpoint import Checkpoint, Stored
 from shbjax._storage.files import PathLike, another_job, by_name

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shbjax._base.tracing import on_cpu
-from shbjax._base.trees import PyTree, merged_by_shape, shapes_of, total_size, widen
+from shbjax._base.trees import PyTree, shapes_of, total_size, widen
+from shbjax._base.xla import LEAN_SCHEDULE, code_type, merged_by_shape, on_cpu
 from shbjax._estimators import resolution
 
 #: The values kept are those of the first steps, of the last odd step in each quarter of every
@@ -78,14 +78,11 @@ def survey(params: PyTree, radius: Any, axis: str | None) -> Survey:
     return Survey(lax.pmax(fault, axis), lax.pmax(size, axis), lax.psum(total, axis))
 
 
-_lean_survey = jax.jit(
-    functools.partial(survey, axis=None),
-    compiler_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
-)
+_lean_survey = jax.jit(functools.partial(survey, axis=None), compiler_options=LEAN_SCHEDULE)
 
 
 def direct_survey(params: PyTree, radius: Any) -> Survey:
-    """By default, XLA's CPU backend would hold temporaries for all leaves at once."""
+    """The survey for a call from the host, which may pass compiler options."""
     return _lean_survey(params, radius) if on_cpu() else survey(params, radius, None)
 
 
@@ -137,7 +134,7 @@ def pulls(
 
 @jax.jit(inline=True)
 def _pull(slope: jax.Array, update: jax.Array, share: Any, size: Any, length: Any) -> jax.Array:
-    slope, code = abs(widen(slope)), resolution.code_type(update)
+    slope, code = abs(widen(slope)), code_type(update)
     info = jnp.finfo(slope.dtype)
     steep = (_RELATIVE_GRADIENT * abs(share) / length).astype(slope.dtype)
     zero = (share / size / (_PLACES * float(info.eps))).astype(slope.dtype)

@@ -13,13 +13,14 @@ from shbjax._base.host import as_it_is_now
 from shbjax._base.keys import KeyLike
 from shbjax._base.tracing import concrete, is_traced
 from shbjax._base.trees import PyTree
-from shbjax._drivers import history, loop, statuses
-from shbjax._drivers.chunks import RunJob
+from shbjax._drivers import statuses
 from shbjax._drivers.drive import check_interval, drive
-from shbjax._drivers.plan import MAX_COUNT, Plan, Reader
 from shbjax._drivers.result import Result, Status, warn_of_failure
-from shbjax._drivers.start import begin
 from shbjax._estimators.value_and_grad import Estimator, Oracle
+from shbjax._run import history, loop
+from shbjax._run.chunks import RunJob
+from shbjax._run.plan import MAX_COUNT, Plan, Reader
+from shbjax._run.start import begin
 from shbjax._storage.files import PathLike
 
 Record = str | Sequence[str] | Mapping[str, Reader | None]

@@ -9,13 +9,14 @@ import numpy as np
 from shbjax._base import host
 from shbjax._base.keys import KeyLike
 from shbjax._base.trees import PyTree
-from shbjax._drivers import history, placement, verdict
-from shbjax._drivers.compiled import Compiled
-from shbjax._drivers.history import first_row
-from shbjax._drivers.plan import Plan
+from shbjax._drivers import placement
 from shbjax._drivers.result import FAILURES, Result, Status
-from shbjax._drivers.run_file import RunFile
-from shbjax._drivers.start import begin
+from shbjax._run import history, verdict
+from shbjax._run.compiled import Compiled
+from shbjax._run.file import RunFile
+from shbjax._run.history import first_row
+from shbjax._run.plan import Plan
+from shbjax._run.start import begin
 from shbjax._storage.files import CheckpointError, PathLike
 
 

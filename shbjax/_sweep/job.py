@@ -12,12 +12,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shbjax._base import host, jaxprs
 from shbjax._base.repeatable import checked_trace
-from shbjax._base.trees import PyTree, flatten
+from shbjax._base.trees import PyTree, blank, flatten
 from shbjax._drivers import statuses
-from shbjax._drivers.history import blank
 from shbjax._drivers.programs import Program
 from shbjax._drivers.result import Result, Status
-from shbjax._drivers.sweep_inputs import batch_size_for, read_devices
+from shbjax._sweep.inputs import batch_size_for, read_devices
 
 
 def _over(mesh: Mesh, one: Callable[..., PyTree]) -> Callable[..., list[jax.Array]]:

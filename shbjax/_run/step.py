@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
+from shbjax._base import xla
 from shbjax._base.trees import flatten, is_narrow, select
-from shbjax._drivers import history, monitor, verdict
-from shbjax._drivers.plan import MAX_COUNT, Plan
-from shbjax._drivers.propose import propose
 from shbjax._drivers.result import Result, Status
 from shbjax._estimators import resolution
+from shbjax._run import history, monitor, verdict
+from shbjax._run.plan import MAX_COUNT, Plan
+from shbjax._run.propose import propose
 from shbjax._transforms.rounding import apply_updates
 
 #: How many non-finite steps in a row are skipped. One more ends the run.
@@ -68,8 +68,8 @@ def _conclude(
     opt_state, seen = jax.tree.map(_like, opt_state, state.opt_state), state.monitor
     alive = state.status == Status.HEALTHY if kind.lanes else np.True_
 
-    def stored(flags: Any) -> Any:  # under vmap, XLA would work them out for each coordinate
-        return jax.lax.optimization_barrier(flags) if kind.lanes else flags
+    def stored(flags: Any) -> Any:
+        return xla.stored(flags) if kind.lanes else flags
 
     def anywhere(fault: jax.Array) -> jax.Array:
         return fault if kind.block_axis is None else jax.lax.pmax(fault, kind.block_axis)
@@ -89,17 +89,12 @@ def _conclude(
         (moves, structure), kept = flatten(updates), jax.tree.leaves(opt_state)
         pairs = zip(moves, kind.twins, strict=True)
         updates = structure.unflatten(x if i is None else kept[i] for x, i in pairs)
-    # XLA stores a 16-bit update for the guard, and would keep the gradient to compute it again.
-    updates = jax.tree.map(
-        lambda x: jax.lax.optimization_barrier(x) if is_narrow(x) else x, updates
-    )
+    updates = jax.tree.map(lambda x: xla.stored(x) if is_narrow(x) else x, updates)
     params = apply_updates(state.params, updates, key=state.key, step=step)
 
     fault: Any = np.int32(resolution.NONE)
     if kind.guarded:
-        # Negated, so that XLA folds this sum into the check and the other into the final select,
-        # where sharing one would write it out in between.
-        mirrored = optax.apply_updates(*jax.tree.map(jnp.negative, (state.params, updates)))
+        mirrored = xla.separate_sum(state.params, updates)
         # An estimate has one slope for all coordinates, which is cheaper to read.
         slopes = found.grad if radius is None else jax.tree.map(lambda _: found.steepest, updates)
         marks = monitor.pulls(seen, slopes, updates, found.value, radius)

@@ -10,11 +10,11 @@ import optax
 from shbjax._base.repeatable import checked_trace
 from shbjax._base.staging import Trace
 from shbjax._base.trees import PyTree, widen
-from shbjax._drivers.plan import Plan
 from shbjax._drivers.result import Result
 from shbjax._estimators import objective
 from shbjax._estimators.probing import Estimate
 from shbjax._estimators.value_and_grad import gives_objective
+from shbjax._run.plan import Plan
 from shbjax._transforms.estimate_gradient import link_settings
 
 

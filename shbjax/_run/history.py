@@ -8,22 +8,15 @@ import numpy as np
 import optax
 
 from shbjax._base.tracing import is_traced, only_when
-from shbjax._base.trees import inner
-from shbjax._drivers.plan import Plan
-from shbjax._drivers.propose import Proposal
+from shbjax._base.trees import blank, inner
 from shbjax._drivers.result import FAILURES, Result
+from shbjax._run.plan import Plan
+from shbjax._run.propose import Proposal
 
 
 def first_row(step: Any, record_every: int) -> Any:
     """How many recorded steps come before this one."""
     return -(-step // record_every)
-
-
-def blank(dtype: Any) -> Any:
-    """What a row holds after its run has ended."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return np.asarray(np.nan, dtype)
-    return np.asarray(-1 if jnp.issubdtype(dtype, jnp.signedinteger) else 0, dtype)
 
 
 def _field(name: str, before: Any, after: Any) -> Any:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._drivers import monitor
-from shbjax._drivers.growth import growth
 from shbjax._drivers.result import Result, Status
 from shbjax._estimators import resolution
+from shbjax._run import monitor
+from shbjax._run.growth import growth
 
 #: Fewer blind or motionless steps than this can be chance, or the start of a warm-up.
 LEAST_STEPS = 5

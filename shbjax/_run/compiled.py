@@ -10,12 +10,13 @@ import numpy as np
 
 from shbjax._base import host, jaxprs
 from shbjax._base.staging import Trace
-from shbjax._base.tracing import on_cpu
 from shbjax._base.trees import PyTree
-from shbjax._drivers import loop, monitor, placement, verdict
-from shbjax._drivers.plan import Plan
+from shbjax._base.xla import LOW_MEMORY, on_cpu
+from shbjax._drivers import placement
 from shbjax._drivers.programs import Program
 from shbjax._drivers.result import FAILURES, Result
+from shbjax._run import loop, monitor, verdict
+from shbjax._run.plan import Plan
 
 _MAX_ROWS, _MAX_ROW_BYTES = 2**15, 2**20
 #: Up to this size, a second copy of the state is worth a faster step.
@@ -23,14 +24,6 @@ _SMALL_STATE_BYTES = 2**27
 #: How many steps are tried, and then dropped, to learn why a run has not moved.
 _TRIAL_STEPS = 16
 
-#: Compiler options for `jax.jit` under which XLA's CPU backend perturbs each layer just before it
-#: is used, so that an SPSA step holds about one perturbed layer at a time. `run` uses them by
-#: itself on a model of many layers.
-LOW_MEMORY = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    # By default, layers merge into one library call that needs all their weights at once.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
@@ -51,14 +44,14 @@ class Compiled:
         )
         small = not donate and _bytes(state) <= _SMALL_STATE_BYTES
         first = self._trace(not small)
-        self.hasty = small and not first.calls_out
+        self.speculative = small and not first.calls_out
         #: A callback may raise halfway, and then the state before the chunk must still be there.
-        self.overwrites = not self.hasty and not first.contents.callbacks
+        self.overwrites = not self.speculative and not first.contents.callbacks
         self.row = first.output[1]
         num_rows = int(np.clip(_MAX_ROW_BYTES // _bytes(self.row), 1, _MAX_ROWS))
         self.longest = min(num_rows * plan.record_every, 2**31 - 1)
-        # A hasty chunk starts by copying the state, so a large one needs longer to repay that.
-        self.seconds = max(0.25, 1.5 * self.hasty * _bytes(state) / _SMALL_STATE_BYTES)
+        # A speculative chunk first copies the state, so a large one needs longer to repay that.
+        self.seconds = max(0.25, 1.5 * self.speculative * _bytes(state) / _SMALL_STATE_BYTES)
         self._loop = loop.Loop(plan.record_every, num_rows, plan.stop is not None, guarded=True)
         self._shardings = shardings
         self._estimated = plan.is_estimated(state.opt_state)
@@ -66,7 +59,7 @@ class Compiled:
         self._home = placement.home(state)
         self._programs: dict[bool, Program] = {}
         self._surveyed: Any = lambda: None, None
-        self.notes = self._program(not self.hasty).notes
+        self.notes = self._program(not self.speculative).notes
 
     @property
     def guarded_step(self) -> Trace:
@@ -93,7 +86,7 @@ class Compiled:
 
     def advance(self, state: Result, args: Any, count: int) -> tuple[Any, Any]:
         """Takes from 1 to `count` steps, as `Program.attempt`. The outputs are a state and rows."""
-        while self.hasty and not int(state.num_skipped):
+        while self.speculative and not int(state.num_skipped):
             after, rows = self._program(False)(state, args, np.int32(count))
             if not int(self._survey(after).fault) and int(after.status) not in FAILURES:
                 return (after, rows), None
@@ -115,7 +108,7 @@ class Compiled:
         before = jax.tree.map(host.to_numpy, small)
         seen = before.monitor
         # Only the guard sees whether a run that stands still is at a minimum or has stalled.
-        if self.hasty and now.hash == seen.start_hash and before.step >= verdict.LEAST_STEPS:
+        if self.speculative and now.hash == seen.start_hash and before.step >= verdict.LEAST_STEPS:
             tried = self._program(True)(state, args, np.int32(_TRIAL_STEPS))[0]
             if host.to_numpy(self._survey(tried).hash) == now.hash:  # or it is only about to move
                 seen = seen._replace(pull=host.to_numpy(tried.monitor.pull))
@@ -134,7 +127,7 @@ class Compiled:
 
     def replay(self, state: Result, args: Any, count: int) -> dict[str, Any]:
         """The rows of the next steps. It may overwrite the state."""
-        rows = self._program(not self.hasty)(state, args, np.int32(count))[1]
+        rows = self._program(not self.speculative)(state, args, np.int32(count))[1]
         return jax.tree.map(host.to_numpy, rows)
 
     def placed(self, state: Result) -> Result:

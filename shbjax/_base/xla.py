@@ -1,0 +1,116 @@
+"""The workarounds for XLA. Each gives its reason, and the benchmark that shows it.
+
+The scripts are in benchmarks/. To see what one is for, make it do the plain thing and run that.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from shbjax._base.tracing import any_lane, only_when, while_loop
+
+T = TypeVar("T")
+
+#: By default, the CPU backend holds the temporaries of all leaves at once (memory.py, `run`).
+LEAN_SCHEDULE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+#: Compiler options for `jax.jit` under which the CPU backend perturbs each layer just before it is
+#: used. By default, layers merge into one library call that needs all their weights (memory.py).
+LOW_MEMORY = LEAN_SCHEDULE | {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
+_SMALL_ON_CPU, _SMALL_ELSEWHERE = 2**10, 2**22
+_LONG_ROW = 32
+
+
+def on_cpu() -> bool:
+    """Chooses between forms. On a GPU, each loop or branch adds about 10 µs (main_job.py)."""
+    return jax.default_backend() == "cpu"
+
+
+def is_small(tree: Any) -> bool:
+    """Whether a pass over the tree costs less than a loop or a branch (sweeps.py)."""
+    size = sum(math.prod(jnp.shape(leaf)) for leaf in jax.tree.leaves(tree))
+    return size <= (_SMALL_ON_CPU if on_cpu() else _SMALL_ELSEWHERE)
+
+
+def stored(tree: T) -> T:
+    """Computed once, and not again inside each consumer.
+
+    Under `vmap`, XLA would work out a lane's flags for each coordinate (sweeps.py). It would also
+    keep a 16-bit gradient in order to compute the update twice (memory.py, bfloat16).
+    """
+    return lax.optimization_barrier(tree)
+
+
+def materialize(make: Any) -> Any:
+    """`stored(make())`, also on the CPU of jax 0.10, which fuses across barriers but not branches.
+
+    Without it, each coordinate would hash its random word anew (main_job.py, training.py).
+    """
+    traced = jax.jit(make)
+    return lax.platform_dependent(
+        cpu=lambda: only_when(stored(True), traced), default=lambda: stored(traced())
+    )
+
+
+def kept_in_loop(tree: T) -> T:
+    """Ties a loop's constants to a value that changes in it.
+
+    XLA would widen or hash them ahead of the loop, and hold the result (memory.py, bfloat16).
+    """
+    return lax.optimization_barrier(tree)
+
+
+def rounded(wide: jax.Array, dtype: Any) -> jax.Array:
+    """The nearest value of `dtype`, in float32. XLA may drop a plain cast there and back.
+
+    A master copy would then lose small updates (tests/test_heavy_ball.py).
+    """
+    return stored(wide.astype(dtype)).astype(jnp.float32)
+
+
+def separate_sum(left: Any, right: Any) -> Any:
+    """`-(left + right)`, for a check of a sum that is also used elsewhere.
+
+    XLA folds each sum into its consumer, but would write a shared one out (interfaces.py, sweep).
+    """
+    return optax.apply_updates(*jax.tree.map(jnp.negative, (left, right)))
+
+
+def merged_by_shape(arrays: Iterable[jax.Array], combine: Any = jnp.add) -> list[jax.Array]:
+    """Combines arrays of equal shape elementwise, ahead of a reduction over all of them.
+
+    Models repeat a few shapes, and a reduction costs far more to compile than an addition
+    (interfaces.py, the tree).
+    """
+    merged: dict[Any, jax.Array] = {}
+    for array in arrays:
+        kind = array.shape, array.dtype
+        merged[kind] = combine(merged[kind], array) if kind in merged else array
+    return list(merged.values())
+
+
+def code_type(leaf: jax.Array) -> Any:
+    """The CPU is quickest at reducing long rows of bytes, and short rows of words (sweeps.py)."""
+    return np.int8 if leaf.size > _LONG_ROW else np.int32
+
+
+def replaced_if(due: jax.Array, make: Any, old: T) -> tuple[Any, T]:
+    """False, and `make()` if it is due or else `old`. Unlike `cond`, it never copies `old`.
+
+    An update that depends on the flag comes after this, so XLA need not copy the parameters that
+    `make` reads (learning_rates.py, the test's cost).
+    """
+
+    def replace(carry: Any) -> Any:
+        return np.False_, jax.tree.map(lambda a, b: jnp.where(due, a, b), make(), carry[1])
+
+    if is_small(old):
+        return replace((due, old))
+    return while_loop(lambda carry: carry[0], replace, (any_lane(due), old))

@@ -1,0 +1,1 @@
+"""Layer 6: `sweep`, and the summaries of its results."""
