@@ -84,12 +84,9 @@ def main():
     steps = parser.parse_args().steps
     params, (train, held_out) = load_parameters(), load_examples()
 
-    def sample(key):
-        rows = jax.random.choice(key, len(train[1]), (8,), replace=False)
-        return train[0][rows], train[1][rows]
-
+    data = shbjax.batches(train, 8)
     before = jax.jit(losses)(params, held_out)
-    gains = shbjax.calibrate(loss, params, key=0, sample=sample)
+    gains = shbjax.calibrate(loss, params, key=0, sample=data.batch)
     print(f"radius {gains.radius:.2g}, learning rate {gains.learning_rate:.2g}")
     schedule = optax.cosine_decay_schedule(gains.learning_rate, steps)
     result = shbjax.run(
@@ -99,12 +96,15 @@ def main():
         num_steps=steps,
         key=0,
         estimator=shbjax.SPSA(gains.radius),
-        sample=sample,
+        data=data,
+        validate=lambda params: loss(params, held_out),
+        validate_every=50,
         donate=True,
     )
     after = jax.jit(losses)(result.params, held_out)
     error = jnp.std(before - after, ddof=1) / len(after) ** 0.5
     print(result.message)
+    print("held-out loss every 50 steps:", result.history["validation"][::50].round(2))
     print(f"held-out loss on {len(after)} words: {before.mean():.2f} -> {after.mean():.2f}")
     print(f"standard error of the fall: {error:.2f}")
 

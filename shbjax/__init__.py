@@ -4,11 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shbjax import plot, problems, schedules, theory
+from shbjax._base.keys import Stream
 from shbjax._base.xla import LOW_MEMORY
+from shbjax._data.batches import Batches, batches
 from shbjax._drivers.progress import Interrupted
 from shbjax._drivers.result import FailedRunWarning, Result, Status
 from shbjax._estimators.blocks import (
     Bernoulli,
+    Blocks,
     ContiguousBlock,
     MultiCoordinate,
     RandomLeaves,
@@ -16,22 +19,33 @@ from shbjax._estimators.blocks import (
 )
 from shbjax._estimators.finite_difference import FiniteDifference
 from shbjax._estimators.objective import microbatched
+from shbjax._estimators.protocol import Estimate, Estimator, Query
 from shbjax._estimators.spsa import SPSA
 from shbjax._estimators.value_and_grad import value_and_grad
 from shbjax._minimize.calibrate import Gains, calibrate
 from shbjax._run.run import run
-from shbjax._stationarity.distance import DistanceTest
-from shbjax._stationarity.drift import DriftTest
-from shbjax._stationarity.inner_product import InnerProductTest
+from shbjax._stationarity.distance import DistanceState, DistanceTest
+from shbjax._stationarity.drift import DriftState, DriftTest
+from shbjax._stationarity.inner_product import InnerProductState, InnerProductTest
+from shbjax._stationarity.protocol import Observation, StationarityTest, Verdict
 from shbjax._storage.files import CheckpointError
 from shbjax._sweep.summaries import labelled, quantiles
 from shbjax._sweep.sweep import sweep
-from shbjax._transforms.estimate_gradient import estimate_gradient
-from shbjax._transforms.heavy_ball import heavy_ball
-from shbjax._transforms.randomized import block_update, gradient_noise
+from shbjax._transforms.estimate_gradient import (
+    EstimateGradientState,
+    StatefulEstimateState,
+    estimate_gradient,
+)
+from shbjax._transforms.heavy_ball import HeavyBallState, heavy_ball
+from shbjax._transforms.randomized import (
+    BlockUpdateState,
+    GradientNoiseState,
+    block_update,
+    gradient_noise,
+)
 from shbjax._transforms.reduce import reduce_on_stationarity
 from shbjax._transforms.rounding import apply_updates
-from shbjax._transforms.stationarity import is_stationary
+from shbjax._transforms.stationarity import ReduceOnStationarityState, WatchState, is_stationary
 from shbjax._transforms.watch import watch_stationarity
 
 if TYPE_CHECKING:
@@ -39,25 +53,45 @@ if TYPE_CHECKING:
     from shbjax._minimize.minimizer import Minimizer
 
 __all__ = [
+    "Batches",
     "Bernoulli",
+    "BlockUpdateState",
+    "Blocks",
     "CheckpointError",
     "ContiguousBlock",
+    "DistanceState",
     "DistanceTest",
+    "DriftState",
     "DriftTest",
+    "Estimate",
+    "EstimateGradientState",
+    "Estimator",
     "FailedRunWarning",
     "FiniteDifference",
     "Gains",
+    "GradientNoiseState",
+    "HeavyBallState",
+    "InnerProductState",
     "InnerProductTest",
     "Interrupted",
     "LOW_MEMORY",
     "Minimizer",
     "MultiCoordinate",
+    "Observation",
+    "Query",
     "RandomLeaves",
+    "ReduceOnStationarityState",
     "Result",
     "SPSA",
     "SingleCoordinate",
+    "StatefulEstimateState",
+    "StationarityTest",
     "Status",
+    "Stream",
+    "Verdict",
+    "WatchState",
     "apply_updates",
+    "batches",
     "block_update",
     "calibrate",
     "estimate_gradient",

@@ -119,7 +119,8 @@ def test_links_with_their_own_keys_keep_their_draws():
 def test_wrappers_that_read_the_placeholder_are_refused_and_the_remedy_works(wrap):
     link = shbjax.estimate_gradient(SPSA(0.1), key=0, value_fn=bowl)
     with pytest.raises(ValueError, match="cannot run inside.*before the wrapper"):
-        wrap(optax.chain(link, optax.sgd(0.02))).init(ZEROS)
+        wrapped = wrap(optax.chain(link, optax.sgd(0.02)))
+        wrapped.update(ZEROS, wrapped.init(ZEROS), ZEROS)
     result = run(bowl, optax.chain(link, wrap(optax.sgd(0.02))), ZEROS, num_steps=2000, key=0)
     assert bowl(result.params) < 0.5
 

@@ -170,7 +170,7 @@ def test_so_are_objectives_and_schedules_that_do():
             by_run(lambda x: bowl(x - rng.normal()), estimator=estimator)
     with pytest.raises(ValueError, match="The optimizer changes"):
         run(bowl, heavy_ball(lambda t: rng.uniform()), 0.0, num_steps=1, key=0)
-    with pytest.raises(ValueError, match="The radius changes"):
+    with pytest.raises(ValueError, match="The estimator changes"):
         by_run(bowl, estimator=SPSA(lambda t: 0.1 + rng.uniform()))
     with pytest.raises(ValueError, match="The objective changes"):
         ROUTES["minimize"](lambda x: bowl(x - rng.normal(size=3)))

@@ -9,7 +9,7 @@ import shbjax
 
 LAYERS = [
     {"_base"},
-    {"_estimators", "_stationarity", "_storage", "schedules"},
+    {"_estimators", "_stationarity", "_storage", "_data", "schedules"},
     {"_transforms"},
     {"_drivers"},
     {"_run"},

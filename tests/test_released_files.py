@@ -114,7 +114,7 @@ def test_states_saved_with_flax_and_orbax(folder):
 def test_a_whole_result_saved_with_flax(folder):
     """The changelog's upgrade step."""
     blank, data = released.trained("heavy_ball", 0), (folder / "result.msgpack").read_bytes()
-    fields = {k: v for k, v in blank._asdict().items() if k not in ("num_skipped", "monitor")}
+    fields = dict(zip(blank._fields[:9], blank, strict=False))
     result = shbjax.Result(**flax.serialization.from_bytes(fields, data))
     assert result.message == "Completed 32 steps."
     found, whole = released.trained("heavy_ball", 28, result), released.trained("heavy_ball", 60)

@@ -89,6 +89,17 @@ def representable(name: str, value: Any) -> Any:
     return value
 
 
+def numeric(name: str, value: Any) -> np.ndarray:
+    """Anything that NumPy reads as numbers, such as a tensor or a table, as an array."""
+    array = np.asarray(value)
+    if array.dtype.kind in "OUSMm":
+        raise TypeError(
+            f"{name} is a {type(value).__name__} of {array.dtype}, not numbers. Keep only numeric "
+            "arrays, in plain dicts, lists or tuples."
+        )
+    return array
+
+
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(value is choice or value == choice for choice in choices):
         listed = ", ".join(map(repr, choices))
@@ -107,7 +118,8 @@ def check_floats(tree: PyTree, user: str, *, allow_complex: bool = False) -> Non
                 f"{user} needs real floating-point leaves, but params"
                 f"{jax.tree_util.keystr(path)} is {getattr(dtype, '__name__', dtype)}. Cast "
                 "integers with astype(float), split complex numbers into real and imaginary "
-                "parts, and keep anything that is not optimized out of the tree."
+                "parts, and keep anything that is not optimized out of the tree, or freeze it with "
+                "run's trainable=."
             )
 
 

@@ -60,18 +60,24 @@ def key_data(key: Any) -> Any:
 
 
 class Stream(NamedTuple):
-    """The address of a draw: a key's raw data, a step, who draws, and an index such as a probe's.
+    """A step's randomness, as an estimator or a block rule is given it.
 
-    The four fill the four key words of Threefry-4x32, so no hashing is needed to derive a key.
+    `step` counts from 0. The fields `data`, `tag` and `number` are not public.
     """
 
+    # A key's raw data, a step, who draws, and an index such as a probe's. They fill the four key
+    # words of Threefry-4x32, so no hashing is needed to derive a key.
     data: jax.Array
     step: Any
     tag: Any
     number: Any = 0
 
+    def key(self) -> jax.Array:
+        """A JAX key that is new each step, and independent of every other component's."""
+        return _user_key(self)
+
     def generator(self, part: Any = 0) -> jax.Array:
-        """The key of one part of this draw."""
+        # The key of one part of this draw.
         step, tag, number, part = (
             jnp.asarray(word).astype(jnp.uint32)
             for word in (self.step, self.tag, self.number, part)
@@ -86,8 +92,7 @@ def stream(data: jax.Array, tag: Tag, step: Any, number: Any = 0) -> Stream:
 
 
 @jax.jit
-def user_key(source: Stream) -> jax.Array:
-    """An ordinary typed key, for users' code to draw from."""
+def _user_key(source: Stream) -> jax.Array:
     words = jax.random.bits(source.generator(), (2,), jnp.uint32)
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
@@ -96,7 +101,7 @@ def per_device(data: jax.Array, axis_name: str | None) -> jax.Array:
     """Key data that differs along a named axis."""
     if axis_name is None:
         return data
-    return jax.random.key_data(user_key(stream(data, Tag.DEVICE, lax.axis_index(axis_name))))
+    return jax.random.key_data(stream(data, Tag.DEVICE, lax.axis_index(axis_name)).key())
 
 
 def first_device(data: jax.Array, axis_name: str | None) -> jax.Array:

@@ -36,21 +36,6 @@ def plain_arithmetic() -> Iterator[None]:
         yield
 
 
-def jit_for_tests(fun: Callable[..., T]) -> Callable[..., T]:
-    """Compiles `fun(test, axis, ...)` for eager calls, and remembers its trace where that is safe.
-
-    Under a transformation, a test's settings may be tracers, or functions that have changed.
-    """
-    compiled = jax.jit(fun, static_argnums=(0, 1), inline=True)
-
-    def call(test: Any, *args: Any) -> T:
-        ours = type(test).__module__.startswith("shbjax.")
-        plain = ours and all(isinstance(x, int | float) for x in vars(test).values())
-        return compiled(test, *args) if plain or not is_traced() else fun(test, *args)
-
-    return call
-
-
 def concrete(value: Any) -> np.ndarray | None:
     """The value as a NumPy array, or None if it is a tracer."""
     try:

@@ -15,13 +15,34 @@ PyTree = Any
 Shapes = tuple[tuple[int, ...], ...]
 
 
-def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`, whose own annotation type checkers cannot resolve."""
-    return jax.tree.flatten(tree)
+    return jax.tree.flatten(tree, is_leaf)
+
+
+def for_each_leaf(name: str, prefix: PyTree, tree: PyTree, is_leaf: Any = None) -> list[Any]:
+    """The entry of a prefix tree that covers each leaf of the tree."""
+    entries, structure = flatten(prefix, lambda x: x is None or bool(is_leaf and is_leaf(x)))
+    try:
+        pairs = zip(entries, structure.flatten_up_to(tree), strict=True)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must have the structure of the params, with one entry for each leaf or for a "
+            f"whole subtree. Build it with jax.tree.map. {str(error)[:300]}"
+        ) from None
+    found = [entry for entry, part in pairs for _ in jax.tree.leaves(part)]
+    if any(entry is None for entry in found):
+        raise ValueError(f"{name} has None where the params have a leaf. Give each an entry.")
+    return found
 
 
 def shapes_of(leaves: Sequence[Any]) -> Shapes:
     return tuple(jnp.shape(leaf) for leaf in leaves)
+
+
+def has_shapes_of(tree: PyTree, like: PyTree) -> bool:
+    (ours, structure), (theirs, wanted) = flatten(tree), flatten(like)
+    return structure == wanted and shapes_of(ours) == shapes_of(theirs)
 
 
 def total_size(shapes: Shapes) -> int:

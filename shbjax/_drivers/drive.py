@@ -14,13 +14,15 @@ class Job(Protocol):
     """Work in pieces. Whenever it is interrupted, `save` and `result` must still hold."""
 
     unit: str
-    total: int
     #: Whether several hosts share it.
     shared: bool
     #: Whether Ctrl-C should wait for the current piece, which it would otherwise lose.
     defers_interrupt: bool
     #: How to go on from `result`, for the error's note.
     remedy: str
+
+    @property
+    def total(self) -> int | None: ...
 
     @property
     def done(self) -> int: ...
@@ -93,7 +95,8 @@ def drive(job: Job, progress: bool | None, every: float | None, has_file: bool =
 
 
 def _stopped(job: Job) -> str:
-    return f"Stopped after {job.done} of {job.total} {job.unit}s. {job.remedy}"
+    total = "" if job.total is None else f" of {job.total}"
+    return f"Stopped after {job.done}{total} {job.unit}s. {job.remedy}"
 
 
 def _with_result(error: BaseException, job: Job) -> BaseException:

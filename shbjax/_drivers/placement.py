@@ -15,7 +15,7 @@ def _whole(sharding: Any) -> Any:
     return NamedSharding(sharding.mesh, PartitionSpec()) if hasattr(sharding, "mesh") else sharding
 
 
-def shardings(state: PyTree, args: tuple[Any, ...]) -> Any:
+def shardings(state: PyTree, args: PyTree) -> Any:
     """Where each leaf stays for the whole run, or None if the user placed nothing."""
     given = [leaf.sharding for leaf in jax.tree.leaves((state, args)) if leaf.committed]
     if not given:
@@ -33,6 +33,11 @@ def automatic(sharding: Any) -> Any:
     if mesh is None or not jax.sharding.get_abstract_mesh().empty:  # jax.set_mesh has the last word
         return sharding
     return NamedSharding(Mesh(mesh.devices, mesh.axis_names), sharding.spec)
+
+
+def on_automatic_axes(leaf: jax.Array) -> jax.Array:
+    where = automatic(leaf.sharding)
+    return leaf if where == leaf.sharding else host.put(leaf, where)
 
 
 def placed(state: PyTree, where: Any) -> PyTree:

@@ -23,7 +23,7 @@ class Interrupted(KeyboardInterrupt):
 class Progress:
     """A progress bar. With `show=None`, it appears after a second, in a terminal or a notebook."""
 
-    def __init__(self, total: int, unit: str, show: bool | None, done: int = 0) -> None:
+    def __init__(self, total: int | None, unit: str, show: bool | None, done: int = 0) -> None:
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         wanted = watched and jax.process_index() == 0 if show is None else show
         self._from = time.monotonic() + (0 if show else 1) if wanted else float("inf")

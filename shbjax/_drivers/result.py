@@ -77,6 +77,10 @@ class Result(NamedTuple):
         blind_steps: Steps whose probes agreed to rounding, or -1 once any step's differed.
         num_skipped: Steps that changed nothing, because their value or update was not finite.
         monitor: What the run remembers for its verdict. Its content is not public.
+        estimator_state: The state of an `Estimator` that has one.
+        model_state: The last `model_state`, if the run has one.
+        unused_batches: Batches that were fetched from an iterator, but not reached. A continued run
+            takes them first. It is an empty list if a list or a loader was left partway.
     """
 
     params: PyTree
@@ -90,6 +94,9 @@ class Result(NamedTuple):
     blind_steps: jax.Array
     num_skipped: Any = None
     monitor: Any = None
+    estimator_state: Any = None
+    model_state: PyTree = None
+    unused_batches: list[PyTree] | None = None
 
     @property
     def values(self) -> Any:
@@ -128,6 +135,14 @@ class Result(NamedTuple):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
+
+
+def without_states(result: Result) -> tuple[Result, dict[str, Any]]:
+    """Parts a result from the fields that belong to other components, and may be large."""
+    states = {
+        name: getattr(result, name) for name in ("opt_state", "estimator_state", "model_state")
+    }
+    return result._replace(opt_state=None, estimator_state=None, model_state=None), states
 
 
 def tally(statuses: np.ndarray) -> str:

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,33 @@ from shbjax._base import draws
 from shbjax._base.checks import RATE, ScalarOrSchedule, check_count
 from shbjax._base.keys import Stream
 from shbjax._base.packing import Draw, per_leaf
-from shbjax._base.trees import Shapes, flat_indices, shapes_of, total_size, wide_dtype, widen
+from shbjax._base.trees import (
+    PyTree,
+    Shapes,
+    flat_indices,
+    for_each_leaf,
+    shapes_of,
+    total_size,
+    wide_dtype,
+    widen,
+)
+
+
+@runtime_checkable
+class Blocks(Protocol):
+    """A rule that chooses each step's coordinates, for `block_update` or an estimator's `blocks`.
+
+    Any object with a pure `draw` is one. If it also has `is_one_coordinate = True`,
+    `FiniteDifference` does not search for the coordinates of a block.
+    """
+
+    def draw(self, stream: Stream, tree: PyTree) -> Any:
+        """A weight for each coordinate: 0 outside the block, and on average 1 for no bias.
+
+        `tree` is the gradient in `block_update`, and the params in an estimator. Return a prefix
+        tree of it, whose entries broadcast to the leaves. To store less, as the built-in rules do,
+        return a `jax.tree_util.Partial` that maps the list of leaves to the list of weights.
+        """
 
 
 def _divided(chosen: Draw, mean: Any, leaves: Sequence[jax.Array]) -> list[jax.Array]:
@@ -59,8 +85,10 @@ def _choose_leaves(source: Stream, total: int, count: int) -> list[jax.Array]:
 class SingleCoordinate:
     """One coordinate out of d, chosen uniformly and scaled by d (the paper's option 2)."""
 
-    def draw(self, source: Stream, shapes: Shapes) -> Draw:
-        return ContiguousBlock(1).draw(source, shapes)
+    is_one_coordinate: ClassVar[bool] = True
+
+    def draw(self, stream: Stream, tree: PyTree) -> Draw:
+        return ContiguousBlock(1).draw(stream, tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +100,9 @@ class MultiCoordinate:
     def __post_init__(self) -> None:
         check_count("count", self.count)
 
-    def draw(self, source: Stream, shapes: Shapes) -> Draw:
-        chosen = draws.counts(source, shapes, self.count)
+    def draw(self, stream: Stream, tree: PyTree) -> Draw:
+        shapes = shapes_of(jax.tree.leaves(tree))
+        chosen = draws.counts(stream, shapes, self.count)
         return Partial(_divided, chosen, self.count / max(total_size(shapes), 1))
 
 
@@ -89,9 +118,10 @@ class Bernoulli:
     def __post_init__(self) -> None:
         RATE.check(self.rate)
 
-    def draw(self, source: Stream, shapes: Shapes) -> Draw:
-        rate = RATE.at(self.rate, source.step)
-        return Partial(_divided, draws.mask(source, shapes, rate), rate)
+    def draw(self, stream: Stream, tree: PyTree) -> Draw:
+        shapes = shapes_of(jax.tree.leaves(tree))
+        rate = RATE.at(self.rate, stream.step)
+        return Partial(_divided, draws.mask(stream, shapes, rate), rate)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,13 +136,14 @@ class ContiguousBlock:
     def __post_init__(self) -> None:
         check_count("size", self.size)
 
-    def draw(self, source: Stream, shapes: Shapes) -> Draw:
+    def draw(self, stream: Stream, tree: PyTree) -> Draw:
+        shapes = shapes_of(jax.tree.leaves(tree))
         total = total_size(shapes) or self.size
         if self.size > total:
             raise ValueError(
                 f"A block of {self.size} does not fit in {total} coordinates. Use a smaller size."
             )
-        chosen = Partial(_window, _window_starts(source, shapes), self.size)
+        chosen = Partial(_window, _window_starts(stream, shapes), self.size)
         return Partial(_divided, chosen, self.size / total)
 
 
@@ -125,26 +156,40 @@ class RandomLeaves:
     def __post_init__(self) -> None:
         check_count("count", self.count)
 
-    def draw(self, source: Stream, shapes: Shapes) -> Draw:
+    def draw(self, stream: Stream, tree: PyTree) -> Draw:
+        shapes = shapes_of(jax.tree.leaves(tree))
         total = len(shapes) or self.count
         if self.count > total:
             raise ValueError(
                 f"Cannot choose {self.count} leaves out of {total}. Use a smaller count."
             )
-        chosen = Partial(_whole_leaves, _choose_leaves(source, len(shapes), self.count))
+        chosen = Partial(_whole_leaves, _choose_leaves(stream, len(shapes), self.count))
         return Partial(_divided, chosen, self.count / total)
 
 
-Blocks = SingleCoordinate | MultiCoordinate | Bernoulli | ContiguousBlock | RandomLeaves
-
-
 def check_blocks(blocks: Any) -> None:
-    if not isinstance(blocks, get_args(Blocks)):
-        names = ", ".join(kind.__name__ for kind in get_args(Blocks))
+    if isinstance(blocks, type) or not isinstance(blocks, Blocks):
         raise TypeError(
-            f"blocks must be an instance of {names}, not {blocks!r}. "
+            "blocks must be an instance of SingleCoordinate, MultiCoordinate, Bernoulli, "
+            f"ContiguousBlock, RandomLeaves or another class with draw, not {blocks!r}. "
             "For 20% of the coordinates, pass shbjax.Bernoulli(0.2)."
         )
+
+
+def _broadcast(weights: list[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    dtype = wide_dtype(*leaves)
+    pairs = zip(weights, shapes_of(leaves), strict=True)
+    return [jnp.broadcast_to(weight.astype(dtype), shape) for weight, shape in pairs]
+
+
+def drawn(blocks: Blocks | None, stream: Stream, tree: PyTree) -> Draw | None:
+    """The step's block in packed form, or None for all coordinates."""
+    if blocks is None:
+        return None
+    if isinstance(found := blocks.draw(stream, tree), Partial):
+        return found
+    weights = for_each_leaf(f"What {type(blocks).__name__}.draw returns", found, tree)
+    return Partial(_broadcast, [jnp.asarray(weight) for weight in weights])
 
 
 @jax.jit

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from shbjax._base.keys import Stream
 from shbjax._base.packing import Draw
 from shbjax._base.tracing import while_loop, zeros_as
 from shbjax._base.trees import flat_indices, select, shapes_of, total_size, widen
 from shbjax._base.xla import merged_by_shape
-from shbjax._estimators.blocks import SingleCoordinate, weighted
-from shbjax._estimators.probing import Estimate, Leaves, Prober, Probing, Slope
+from shbjax._estimators.blocks import weighted
+from shbjax._estimators.probing import Leaves, Prober, Probing, Slope
+from shbjax._estimators.protocol import Estimate, Query
+from shbjax._estimators.stencils import make_stencil
 
 
 class _Progress(NamedTuple):
@@ -40,10 +41,23 @@ class FiniteDifference(Probing):
     [2.0, 4.0]
     """
 
-    def estimate(self, prober: Prober, source: Stream, block: Draw | None) -> Estimate:
+    def most_evaluations(self, query: Query) -> Any:
+        leaves, block = jax.tree.leaves(query.params), self._block(query)
+        size: Any = total_size(shapes_of(leaves))
+        if block is not None:
+            size = sum(jnp.count_nonzero(weight) for weight in block(leaves))
+        stencil = make_stencil(self.stencil, self.order)
+        return jnp.maximum(size * len(stencil.offsets) + int(stencil.uses_centre), 1)
+
+    def _from_lines(self, prober: Prober, query: Query, block: Draw | None) -> Estimate:
+        if query.block_axis is not None:
+            raise ValueError(
+                "FiniteDifference cannot take block_axis: every device would move a coordinate at "
+                "once. Use SPSA, or shard the parameters with jax.device_put."
+            )
         leaves = prober.leaves
         size = total_size(shapes_of(leaves))
-        if isinstance(self.blocks, SingleCoordinate) and size:
+        if getattr(self.blocks, "is_one_coordinate", False) and size:
             return prober.from_one_line(Partial(_ones), block)
         first = _next_coordinate(leaves, block, jnp.int32(-1))
         empty = first >= size
@@ -70,9 +84,11 @@ class FiniteDifference(Probing):
         start = _Progress(first, jnp.int32(0), zeros, total, aux, evidence, jnp.zeros_like(total))
         end = while_loop(lambda done: done.coordinate < size, advance, start)
         mean = end.total / jnp.maximum(end.lines, 1).astype(total.dtype)
-        evaluations = end.lines * len(prober.stencil.offsets) + lone.astype(jnp.int32)
+        evaluations: Any = end.lines * len(prober.stencil.offsets) + lone.astype(jnp.int32)
+        if block is None and size:
+            evaluations = size * len(prober.stencil.offsets)
         grad = weighted(end.grad, block)
-        return Estimate(mean, end.aux, grad, evaluations, end.evidence, end.steepest)
+        return Estimate(mean, grad, evaluations, end.aux, end.evidence, end.steepest)
 
 
 def _ones(leaves: Sequence[jax.Array]) -> Leaves:

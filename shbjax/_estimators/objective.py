@@ -17,7 +17,7 @@ _REPEATS = {True: 3, False: 24}
 _OUTSIDE_JAX = (
     "sample draws outside JAX, from NumPy or a Python iterator, so a compiled loop would train on "
     "one batch. Draw from its key, as in `lambda key: data[jax.random.randint(key, (32,), 0, "
-    "len(data))]` with `data` a JAX array, or call the loader through jax.experimental.io_callback."
+    "len(data))]` with `data` a JAX array, or pass the loader to run as data=."
 )
 _UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
@@ -61,7 +61,7 @@ def call(fun: Callable[..., Any], has_aux: bool, *args: Any, **kwargs: Any) -> t
     if not (hasattr(value, "dtype") or isinstance(value, int | float | complex)):
         raise TypeError(
             f"The objective must return a scalar, but returned a {type(value).__name__}. "
-            "Return one number; value_and_grad takes (value, aux) with has_aux=True."
+            "Return one number, or pass has_aux=True for a pair (value, aux)."
         )
     value = jnp.asarray(value)
     if value.shape != ():

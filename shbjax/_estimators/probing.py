@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from shbjax._base.checks import RADIUS, ScalarOrSchedule
+from shbjax._base.keys import Tag
 from shbjax._base.packing import Draw
 from shbjax._base.tracing import stacked_map
-from shbjax._base.trees import widen
+from shbjax._base.trees import PyTree, flatten, widen
 from shbjax._base.xla import is_small, kept_in_loop
 from shbjax._estimators import resolution
-from shbjax._estimators.blocks import Blocks, check_blocks, weighted
+from shbjax._estimators.blocks import Blocks, check_blocks, drawn, weighted
+from shbjax._estimators.protocol import Estimate, Query, pooled
 from shbjax._estimators.stencils import Stencil, make_stencil
 
 Leaves = list[jax.Array]
@@ -22,11 +25,15 @@ Leaves = list[jax.Array]
 Evaluate = Callable[[Leaves, Any], tuple[jax.Array, Any]]
 
 
+def _is_schedule(node: Any) -> bool:
+    return isinstance(node, Partial)  # the others are leaves already
+
+
 @dataclasses.dataclass(frozen=True)
 class Probing:
-    """The settings that every estimator has."""
+    """An `Estimator` that takes differences along lines. Subclasses choose the lines."""
 
-    radius: ScalarOrSchedule
+    radius: ScalarOrSchedule | PyTree
     _: dataclasses.KW_ONLY
     stencil: str = "central"
     order: int | None = None
@@ -34,7 +41,10 @@ class Probing:
     precision: str | None = "highest"
 
     def __post_init__(self) -> None:
-        RADIUS.check(self.radius)
+        # A pytree that can be called may be a schedule or a model of radii. Only params can tell.
+        if not callable(self.radius) or jax.tree_util.all_leaves([self.radius], _is_schedule):
+            for radius in jax.tree.leaves(self.radius, _is_schedule) or [self.radius]:
+                RADIUS.check(radius)
         make_stencil(self.stencil, self.order)
         if self.blocks is not None:
             check_blocks(self.blocks)
@@ -42,14 +52,47 @@ class Probing:
             with jax.default_matmul_precision(self.precision):  # raises for an unknown name
                 pass
 
+    @property
+    def gives_objective(self) -> bool:
+        return self.stencil == "forward"
 
-class Estimate(NamedTuple):
-    value: jax.Array
-    aux: Any
-    grad: Any
-    evaluations: Any
-    evidence: Any  # see resolution.evidence
-    steepest: Any = None  # the largest magnitude among the slopes that were measured
+    def radius_at(self, state: None, step: Any, params: PyTree) -> Any:
+        if callable(self.radius) and type(self.radius) is not type(params):
+            return RADIUS.at(self.radius, step)
+        return jax.tree.map(lambda x: RADIUS.at(x, step), self.radius, is_leaf=_is_schedule)
+
+    def init(self, params: PyTree) -> None:
+        return None
+
+    def estimate(self, state: None, query: Query) -> tuple[Estimate, None]:
+        leaves, structure = flatten(query.params)
+
+        def evaluate(point: Leaves, number: Any) -> tuple[jax.Array, Any]:
+            return query.value_and_aux(structure.unflatten(point), number)
+
+        stencil = make_stencil(self.stencil, self.order)
+        centre, aux = evaluate(leaves, 0) if stencil.uses_centre else (None, None)
+        radius, units = resolution.radius_of(self, state, query.stream.step, query.params), None
+        if np.ndim(radius):  # Spall's scaling: probe each leaf in its own units
+            radius, units = jnp.max(radius), radius / jnp.max(radius)
+        prober = Prober(evaluate, leaves, stencil, radius, units, centre)
+        found = self._from_lines(prober, query, self._block(query))
+        if centre is not None:
+            found = found._replace(value=centre, aux=aux, evaluations=found.evaluations + 1)
+        grad = found.grad if units is None else _times(1 / units, Partial(list), found.grad)
+        return found._replace(grad=structure.unflatten(grad)), None
+
+    def _block(self, query: Query) -> Draw | None:
+        return drawn(self.blocks, query.stream._replace(tag=int(Tag.PROBED_BLOCK)), query.params)
+
+    def _from_lines(self, prober: "Prober", query: Query, block: Draw | None) -> Estimate:
+        raise NotImplementedError
+
+
+@jax.jit(inline=True)
+def _times(factors: jax.Array, direction: Draw, leaves: Leaves) -> Leaves:
+    pairs = zip(direction(leaves), factors, strict=True)
+    return [(widen(x) * factor.astype(widen(x).dtype)).astype(x.dtype) for x, factor in pairs]
 
 
 class Slope(NamedTuple):
@@ -102,7 +145,7 @@ def slope_from(stencil: Stencil, values: jax.Array, aux: Any, centre: Any, radiu
     return Slope(
         difference / jnp.asarray(radius, wide.dtype),
         jnp.mean(wide),
-        jax.tree.map(lambda rows: rows[0], aux),
+        pooled(aux),
         resolution.evidence(difference, values, radius),
     )
 
@@ -114,11 +157,14 @@ class Prober(NamedTuple):
     leaves: Leaves
     stencil: Stencil
     radius: Any
+    units: jax.Array | None  # each leaf's radius as a share of that one, if they differ
     centre: jax.Array | None  # the value at the point, if the stencil uses it
 
     def along(self, direction: Draw, block: Draw | None, line: Any) -> Slope:
         """The slope along the step's direction number `line`."""
         count = len(self.stencil.offsets)
+        if self.units is not None:
+            direction = Partial(_times, self.units, direction)
 
         def point(index: Any) -> tuple[jax.Array, Any]:
             distance = _distance(self.stencil, index, self.radius)
@@ -134,4 +180,4 @@ class Prober(NamedTuple):
         line = self.along(direction, block, 0)
         grad = _gradient(direction, block, line.slope, self.leaves)
         count = len(self.stencil.offsets)
-        return Estimate(line.mean, line.aux, grad, count, line.evidence, abs(line.slope))
+        return Estimate(line.mean, grad, count, line.aux, line.evidence, abs(line.slope))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shbjax._base.trees import PyTree, is_narrow, widen
+from shbjax._base.trees import PyTree, for_each_leaf, is_narrow, widen
 from shbjax._base.xla import code_type, merged_by_shape
 
 #: Probes that agree to rounding are harmless at a flat or symmetric point. They count as blind
@@ -19,6 +19,20 @@ NONE, UNRESOLVED, NON_FINITE = 0, 3, 4
 NOT_A_NUMBER = 2
 
 
+def radius_of(estimator: Any, state: Any, step: Any, params: PyTree) -> Any:
+    """A step's radius: a scalar, a vector with one for each leaf, or None if it is not known."""
+    if not hasattr(estimator, "radius_at"):
+        return None
+    radius = estimator.radius_at(state, step, params)
+    if radius is None or jax.tree_util.all_leaves([radius]):
+        return radius
+    return jnp.asarray(for_each_leaf("radius", radius, params), float)
+
+
+def _each(radius: Any, count: int) -> list[Any]:
+    return list(radius) if np.ndim(radius) else [radius] * count
+
+
 @jax.jit
 def fault(params: PyTree, radius: Any = None, marks: PyTree = None) -> jax.Array:
     """Whether a coordinate is not finite, or so large that adding the radius may not change it.
@@ -27,8 +41,9 @@ def fault(params: PyTree, radius: Any = None, marks: PyTree = None) -> jax.Array
     With no fault, it is the largest of the `marks`, which thus need no pass of their own.
     """
     leaves = jax.tree.leaves(params)
-    pairs = zip(leaves, jax.tree.leaves(marks) or [NONE] * len(leaves), strict=True)
-    codes = merged_by_shape((_codes(x, radius, m) for x, m in pairs if jnp.size(x)), jnp.maximum)
+    marks = jax.tree.leaves(marks) or [NONE] * len(leaves)
+    rows = zip(leaves, _each(radius, len(leaves)), marks, strict=True)
+    codes = merged_by_shape((_codes(*row) for row in rows if jnp.size(row[0])), jnp.maximum)
     worst = [jnp.max(part).astype(jnp.int32) for part in codes]
     return functools.reduce(jnp.maximum, worst) if worst else jnp.int32(NONE)
 
@@ -48,14 +63,15 @@ def _codes(leaf: jax.Array, radius: Any, marks: Any) -> jax.Array:
 def reach(params: PyTree, radius: Any) -> Any:
     """The magnitude up to which the radius moves every leaf."""
     gaps = [float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(params)]
-    return radius * (2 / max(gaps, default=1))
+    return radius.min() * (2 / max(gaps, default=1))
 
 
-def check_radius(params: PyTree, radius: Any) -> None:
+def check_radius(params: PyTree, radii: Any) -> None:
     """Raises if concrete, finite parameters are too large for the radius to move them."""
-    if int(fault(params, radius)) != UNRESOLVED:
+    if int(fault(params, radii)) != UNRESOLVED:
         return
-    for path, leaf in jax.tree.leaves_with_path(params):
+    leaves = jax.tree.leaves_with_path(params)
+    for (path, leaf), radius in zip(leaves, _each(radii, len(leaves)), strict=True):
         if int(fault(leaf, radius)) == UNRESOLVED:
             dtype = jnp.result_type(leaf)
             size = float((jnp.mean if is_narrow(leaf) else jnp.max)(jnp.abs(widen(leaf))))

@@ -14,7 +14,8 @@ from shbjax._base.packing import Draw
 from shbjax._base.tracing import fori_loop, stacked_map
 from shbjax._base.trees import shapes_of, widen
 from shbjax._estimators.blocks import weighted
-from shbjax._estimators.probing import Estimate, Leaves, Prober, Probing, Slope, scaled
+from shbjax._estimators.probing import Leaves, Prober, Probing, Slope, scaled
+from shbjax._estimators.protocol import Estimate, Query, pooled
 
 _DIRECTIONS = {"rademacher": draws.signs, "gaussian": draws.normals}
 _MAX_PROBES = 2**20
@@ -27,7 +28,8 @@ class SPSA(Probing):
     With the default stencil, `h = (f(x + c*u) - f(x - c*u)) / (2*c) * u`.
 
     Args:
-        radius: The distance c, a positive number or a schedule.
+        radius: The distance c, a positive number or a schedule. For leaves in different units, a
+            prefix tree of those: each leaf is then moved by, and divided by, its own c.
         num_probes: How many directions to average. A step costs `num_probes * order` evaluations,
             and one more with a forward stencil.
         directions: `"rademacher"` (signs, held as one bit a coordinate) or `"gaussian"`.
@@ -56,8 +58,8 @@ class SPSA(Probing):
             raise ValueError(f"num_probes is limited to {_MAX_PROBES}. Take more steps instead.")
         check_choice("directions", self.directions, _DIRECTIONS)
 
-    def estimate(self, prober: Prober, source: Stream, block: Draw | None) -> Estimate:
-        leaves, count = prober.leaves, self.num_probes
+    def _from_lines(self, prober: Prober, query: Query, block: Draw | None) -> Estimate:
+        leaves, count, source = prober.leaves, self.num_probes, query.stream
 
         def direction(probe: Any) -> Draw:
             return _DIRECTIONS[self.directions](source._replace(number=probe), shapes_of(leaves))
@@ -73,10 +75,11 @@ class SPSA(Probing):
         else:
             lines = stacked_map(probe, count)
         mean = _mean_of_lines(self.directions, self.parallel, source, lines.slope, leaves)
-        aux = jax.tree.map(lambda rows: rows[0], lines.aux)
         grad, evaluations = weighted(mean, block), count * len(prober.stencil.offsets)
         evidence, steepest = jnp.max(lines.evidence), jnp.max(abs(lines.slope))
-        return Estimate(jnp.mean(lines.mean), aux, grad, evaluations, evidence, steepest)
+        return Estimate(
+            jnp.mean(lines.mean), grad, evaluations, pooled(lines.aux), evidence, steepest
+        )
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -12,9 +12,9 @@ from shbjax._base.checks import MOMENTUM, RATE, check_floats
 from shbjax._base.keys import KeyLike, Tag
 from shbjax._base.tracing import is_traced, plain_arithmetic
 from shbjax._base.trees import PyTree, flatten, select, shapes_of, widen
+from shbjax._estimators.oracle import Oracle
 from shbjax._estimators.probing import shifted
 from shbjax._estimators.spsa import SPSA
-from shbjax._estimators.value_and_grad import Oracle
 from shbjax._minimize import gauge as gauges
 
 _LINES, _MOST_ROUNDS, _MEASURING_ROUNDS = 4, 40, 6

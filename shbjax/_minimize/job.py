@@ -85,4 +85,4 @@ def noise_keys(
     if shared and lines is not None:
         numbers[2:] = 2 + offsets(lines)[0][2:]
     source = keys.stream(data, keys.Tag.OBJECTIVE_NOISE, turn)
-    return jax.vmap(lambda n: keys.user_key(source._replace(number=n)))(jnp.asarray(numbers))
+    return jax.vmap(lambda n: source._replace(number=n).key())(jnp.asarray(numbers))

@@ -1,5 +1,6 @@
 """A direct `run`: the compiled loop in short chunks, between which the host reports and saves."""
 
+import functools
 import time
 from typing import Any, NamedTuple
 
@@ -7,16 +8,18 @@ import jax
 import numpy as np
 
 from shbjax._base import host
-from shbjax._base.keys import KeyLike
-from shbjax._base.trees import PyTree
+from shbjax._base.staging import Trace
+from shbjax._data.feed import Feed
 from shbjax._drivers import placement
+from shbjax._drivers.programs import jitted
 from shbjax._drivers.result import FAILURES, Result, Status
 from shbjax._run import history, verdict
+from shbjax._run.budget import Length
 from shbjax._run.compiled import Compiled
 from shbjax._run.file import RunFile
-from shbjax._run.history import first_row
+from shbjax._run.model import Inputs
 from shbjax._run.plan import Plan
-from shbjax._run.start import begin
+from shbjax._run.supply import LoaderSupply, Supply
 from shbjax._storage.files import CheckpointError, PathLike
 
 
@@ -30,7 +33,7 @@ class _Reached(NamedTuple):
 
 
 class RunJob:
-    """Runs from `params`, or from the checkpoint at `path`."""
+    """Runs from a state that `begin` made, or from the checkpoint at `path`."""
 
     unit, defers_interrupt = "step", True
     remedy = "The exception's `result` holds the work so far: pass it as `params` to continue."
@@ -38,48 +41,67 @@ class RunJob:
     def __init__(
         self,
         plan: Plan,
-        params: PyTree,
-        key: KeyLike | None,
-        args: tuple[Any, ...],
-        num_steps: int,
+        begun: tuple[Result, bool],
+        earlier: dict[str, Any],
+        inputs: Inputs,
+        feed: Feed | None,
+        length: Length,
         donate: bool,
         path: PathLike | None,
     ) -> None:
-        state, is_new = begin(plan, params, key)
-        self._asked = placement.shardings(state, args)
-        self._shardings = shardings = jax.tree.map(placement.automatic, self._asked)
-        state = placement.placed(state, shardings)
-        if shardings != self._asked:
-            args = jax.tree.map(
-                lambda x: host.put(x, placement.automatic(x.sharding)) if x.committed else x, args
-            )
-        self._args, self._every, self.total = args, plan.record_every, num_steps
-        self.shared = host.spans_hosts(state)
-        self._compiled = compiled = Compiled(plan, state, args, shardings, donate)
-        self._earlier = params.history if isinstance(params, Result) else {}
-        history.check_continues(self._earlier, compiled.row)
+        (state, is_new), self._plan, self._earlier = begun, plan, earlier
         self._start, self._was_running = int(state.step), int(state.status) not in FAILURES
-        self._parts = [jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), compiled.row)]
-
-        self._file, stored = None, None
-        if path is not None:
-            self._file = RunFile(path, plan, compiled, state, args)
-            stored = self._file.open(state)
-        if stored is not None:
-            if int(stored.step) > self._start + num_steps:
-                raise CheckpointError(
-                    f"{path} is already at step {int(stored.step)}, past the "
-                    f"{self._start + num_steps} asked for. Raise num_steps, or choose another path."
-                )
-            self._parts = [stored.history]
-            state = compiled.placed(verdict.reopened(stored._replace(history={})))
-        elif compiled.overwrites:
-            rest = state._replace(params=None)
-            state = (rest if is_new else placement.copied(rest))._replace(
-                params=state.params if donate else placement.copied(state.params)
+        self._asked = placement.shardings(state, inputs)
+        self._shardings = jax.tree.map(placement.automatic, self._asked)
+        state = placement.placed(state, self._shardings)
+        inputs = jax.tree.map(placement.on_automatic_axes, inputs)
+        self.shared = host.spans_hosts(state)
+        if self.shared and feed is not None:
+            raise ValueError(
+                "A Python loader cannot feed a run that spans hosts. Use shbjax.batches or sample."
             )
-        self.has_file = stored is not None
-        self._reach(state)
+        parts = functools.partial(Compiled, plan, shardings=self._shardings, donate=donate), state
+        self._supply = (
+            Supply(*parts, inputs) if feed is None else LoaderSupply(*parts, inputs, feed)
+        )
+        compiled, inputs = self._supply.compiled, self._supply.inputs
+        self._facts, self._notes = compiled.facts, compiled.notes
+        history.check_continues(earlier, compiled.row)
+        self._parts = [jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), compiled.row)]
+        self._end = self._start + int(
+            length.steps(plan, self._facts, state, inputs, self._start)[0]
+        )
+        self.total = None if length == (None, None) else self._end - self._start
+
+        self._file = None if path is None else RunFile(path, plan, compiled, state, inputs)
+        self.has_file = self._file is not None and self._resume(self._file, state, path)
+        if not self.has_file:
+            own = ({"params": state.params} if donate else {}) | (
+                {"opt_state": state.opt_state} if is_new else {}
+            )
+            if compiled.overwrites:
+                state = placement.copied(state._replace(**dict.fromkeys(own)))._replace(**own)
+            self._reach(state)
+
+    def _resume(self, file: RunFile, start: Result, path: Any) -> bool:
+        if (stored := file.open(start)) is None:
+            return False
+        if int(stored.step) > self._end:
+            raise CheckpointError(
+                f"{path} is already at step {int(stored.step)}, past the {self._end} asked for. "
+                "Raise num_steps or budget, or choose another path."
+            )
+        self._parts = [stored.history]
+        self._reach(self._supply.compiled.placed(verdict.reopened(stored._replace(history={}))))
+        if not self._supply.skip_to(file.position, self._now.step):
+            error = CheckpointError(
+                f"{path} was trained on other batches than data now begins with. It was left as it "
+                "is. Pass a loader that starts from its first batch, with the same seed. To go on "
+                "with other batches, pass the exception's `result` as params, with another path."
+            )
+            vars(error)["result"] = self.result()._replace(unused_batches=None)
+            raise error
+        return True
 
     def _reach(self, state: Result) -> None:
         self._now = _Reached(state, int(state.step), int(state.status), len(self._parts))
@@ -90,29 +112,41 @@ class RunJob:
 
     @property
     def finished(self) -> bool:
-        return self.done >= self.total or self._now.ending != Status.HEALTHY
+        return self._now.step >= self._end or self._now.ending != Status.HEALTHY
 
     def advance(self) -> None:
-        compiled, before, began = self._compiled, self._now, time.perf_counter()
-        count = min(compiled.notes.get("pace", 1), compiled.longest, self.total - self.done)
-        outputs, error = compiled.advance(before.state, self._args, count)
+        before, supply, began = self._now, self._supply, time.perf_counter()
+        span = before.step, self._end, self._notes.get("pace", 1)
+        if not (ready := supply.turn_to(before.state, *span)):
+            if self.total is not None:
+                raise ValueError(
+                    "data ran out. Leave out num_steps and budget to end with the data. For n "
+                    "epochs, pass itertools.chain.from_iterable(itertools.repeat(loader, n))."
+                )
+            self._end = before.step
+            return
+        compiled, fetch_ahead = supply.compiled, functools.cache(lambda: supply.fetch_ahead(*span))
+        count = min(ready, compiled.longest, self._end - before.step)
+        outputs, error = compiled.advance(before.state, supply.inputs, count, fetch_ahead)
         if error is not None:
             self._salvage(outputs)
             raise error
         try:
+            fetched = fetch_ahead()
             self._take(*outputs)
         finally:  # a second Ctrl-C lands here, when the chunk may have overwritten the old state
             if self._now is before:
                 self._take(*outputs)
-        if (taken := self._now.step - before.step) > 0:
-            pace = np.clip(taken * compiled.seconds / (time.perf_counter() - began), 1, 2**30)
-        else:
-            pace = count
-        (compiled.notes["pace"],) = host.largest_among_hosts([int(pace)], self.shared)
+        work = max(self._now.step - before.step, fetched, 1)
+        pace = np.clip(work * compiled.seconds / (time.perf_counter() - began), 1, 2**30)
+        (self._notes["pace"],) = host.largest_among_hosts([int(pace)], self.shared)
+
+    def _num_rows(self, start: int, end: int) -> int:
+        every = self._plan.record_every
+        return max(history.first_row(end, every) - history.first_row(start, every), 0)
 
     def _take(self, state: Result, rows: Any) -> None:
-        end = int(state.step) + (int(state.status) in FAILURES)
-        count = max(first_row(end, self._every) - first_row(self._now.step, self._every), 0)
+        count = self._num_rows(self._now.step, int(state.step) + (int(state.status) in FAILURES))
         self._parts[self._now.parts :] = [
             jax.tree.map(lambda x: host.to_numpy(x)[:count].copy(), rows)
         ]
@@ -129,14 +163,13 @@ class RunJob:
             )
 
     def _judged(self, count: int | None = None) -> Result:
-        state = self._compiled.judged(self._now.state, self._args)
+        state = self._supply.compiled.judged(self._now.state, self._supply.inputs)
         return state._replace(history=self._rows(int(state.step), count))
 
     def _rows(self, step: int, count: int | None) -> dict[str, Any]:
         """This call's rows, cut at the run's end, or filled up to `count`."""
         now = self._now
-        end = step + (self._was_running and now.ending in FAILURES)
-        kept = max(first_row(end, self._every) - first_row(self._start, self._every), 0)
+        kept = self._num_rows(self._start, step + (self._was_running and now.ending in FAILURES))
 
         def joined(*columns: np.ndarray) -> np.ndarray:
             column = np.concatenate(columns)[:kept]
@@ -147,15 +180,27 @@ class RunJob:
 
     def save(self) -> None:
         assert self._file is not None
-        self._file.save(self._judged(), self.shared)
+        self._file.save(self._judged(), self.shared, self._supply.position(self._now.step))
 
     def result(self) -> Result:
-        count = None
-        if self._now.ending in FAILURES:
-            count = first_row(self._start + self.total, self._every)
-            count -= first_row(self._start, self._every)
-        state = self._judged(count)
+        padded = self._now.ending in FAILURES and self.total is not None
+        state = self._judged(self._num_rows(self._start, self._end) if padded else None)
         if self._shardings != self._asked:
             placed = jax.tree.map(host.put, state._replace(history={}), self._asked)
             state = placed._replace(history=state.history)
-        return history.completed(state, self._start, self._was_running, self._every, self._earlier)
+        plan, facts = self._plan, self._facts
+        state = history.completed(state, plan, facts, self._start, self._was_running, self._earlier)
+        return state._replace(
+            params=plan.model.split.whole(state.params, plan.model.split.arrays),
+            unused_batches=self._supply.unused(self._now.step),
+        )
+
+    def with_final_row(self, result: Result) -> Result:
+        state, inputs = self._now.state, self._supply.inputs
+        try:
+            trace = Trace(functools.partial(history.final_row, self._plan), state, inputs)
+            row = jitted(trace, placement.home(state))(state, inputs)
+            return history.with_final_row(result, jax.tree.map(host.to_numpy, row))
+        except BaseException as error:
+            vars(error)["result"] = result
+            raise

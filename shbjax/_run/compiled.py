@@ -14,8 +14,9 @@ from shbjax._base.trees import PyTree
 from shbjax._base.xla import LOW_MEMORY, on_cpu
 from shbjax._drivers import placement
 from shbjax._drivers.programs import Program
-from shbjax._drivers.result import FAILURES, Result
+from shbjax._drivers.result import FAILURES, Result, without_states
 from shbjax._run import loop, monitor, verdict
+from shbjax._run.model import Inputs
 from shbjax._run.plan import Plan
 
 _MAX_ROWS, _MAX_ROW_BYTES = 2**15, 2**20
@@ -36,9 +37,9 @@ class Compiled:
     """
 
     def __init__(
-        self, plan: Plan, state: Result, args: tuple[Any, ...], shardings: Any, donate: bool
+        self, plan: Plan, state: Result, inputs: Inputs, shardings: Any, donate: bool
     ) -> None:
-        like = jax.tree.map(placement.abstract, (state, args))
+        like = jax.tree.map(placement.abstract, (state, inputs))
         self._trace = functools.cache(
             lambda guarded: loop.trace_step(plan, *like, guarded=guarded, lanes=False)
         )
@@ -47,15 +48,15 @@ class Compiled:
         self.speculative = small and not first.calls_out
         #: A callback may raise halfway, and then the state before the chunk must still be there.
         self.overwrites = not self.speculative and not first.contents.callbacks
-        self.row = first.output[1]
+        _, self.row, self.facts = first.output
         num_rows = int(np.clip(_MAX_ROW_BYTES // _bytes(self.row), 1, _MAX_ROWS))
         self.longest = min(num_rows * plan.record_every, 2**31 - 1)
         # A speculative chunk first copies the state, so a large one needs longer to repay that.
         self.seconds = max(0.25, 1.5 * self.speculative * _bytes(state) / _SMALL_STATE_BYTES)
         self._loop = loop.Loop(plan.record_every, num_rows, plan.stop is not None, guarded=True)
         self._shardings = shardings
-        self._estimated = plan.is_estimated(state.opt_state)
-        self._layered = on_cpu() and self._estimated and _has_layers(state.params)
+        self._has_radius = plan.has_radius(state)
+        self._layered = on_cpu() and self._has_radius and _has_layers(state.params)
         self._home = placement.home(state)
         self._programs: dict[bool, Program] = {}
         self._surveyed: Any = lambda: None, None
@@ -84,37 +85,41 @@ class Compiled:
             program.consts = placement.beside(program.consts, self._home)
         return self._programs[guarded]
 
-    def advance(self, state: Result, args: Any, count: int) -> tuple[Any, Any]:
-        """Takes from 1 to `count` steps, as `Program.attempt`. The outputs are a state and rows."""
+    def advance(self, state: Result, inputs: Any, count: int, meanwhile: Any) -> tuple[Any, Any]:
+        """Takes from 1 to `count` steps, as `Program.attempt`. The outputs are a state and rows.
+
+        It calls `meanwhile()` before it waits for the device.
+        """
         while self.speculative and not int(state.num_skipped):
-            after, rows = self._program(False)(state, args, np.int32(count))
+            after, rows = self._program(False)(state, inputs, np.int32(count))
+            meanwhile()
             if not int(self._survey(after).fault) and int(after.status) not in FAILURES:
                 return (after, rows), None
             if count == 1:
                 break
             count = max(min(count, int(after.step) - int(state.step) + 1) // 2, 1)
-        return self._program(True).attempt(state, args, np.int32(count))
+        return self._program(True).attempt(state, inputs, np.int32(count))
 
     def _survey(self, state: Result) -> monitor.Survey:
         if self._surveyed[0]() is not state.step:
-            radius = state.monitor.radius if self._estimated else None
+            radius = state.monitor.radius if self._has_radius else None
             self._surveyed = weakref.ref(state.step), monitor.direct_survey(state.params, radius)
         return self._surveyed[1]
 
-    def judged(self, state: Result, args: Any) -> Result:
+    def judged(self, state: Result, inputs: Any) -> Result:
         """The state with its verdict, which the host works out."""
         now = jax.tree.map(host.to_numpy, self._survey(state))
-        small = state._replace(params=None, opt_state=None)
+        small, states = without_states(state._replace(params=None))
         before = jax.tree.map(host.to_numpy, small)
         seen = before.monitor
         # Only the guard sees whether a run that stands still is at a minimum or has stalled.
         if self.speculative and now.hash == seen.start_hash and before.step >= verdict.LEAST_STEPS:
-            tried = self._program(True)(state, args, np.int32(_TRIAL_STEPS))[0]
+            tried = self._program(True)(state, inputs, np.int32(_TRIAL_STEPS))[0]
             if host.to_numpy(self._survey(tried).hash) == now.hash:  # or it is only about to move
                 seen = seen._replace(pull=host.to_numpy(tried.monitor.pull))
         with np.errstate(all="ignore"):
             after = before._replace(params=state.params, monitor=seen)
-            after = verdict.judged(np, after, now, self._estimated)._replace(params=None)
+            after = verdict.judged(np, after, now, self._has_radius)._replace(params=None)
 
         def changed(leaf: jax.Array, old: np.ndarray, new: Any) -> jax.Array:
             if new is old or new == old:
@@ -123,11 +128,11 @@ class Compiled:
             return host.put(new, leaf.sharding) if leaf.committed else jnp.asarray(new)
 
         small = jax.tree.map(changed, small, before, after)
-        return small._replace(params=state.params, opt_state=state.opt_state)
+        return small._replace(params=state.params, **states)
 
-    def replay(self, state: Result, args: Any, count: int) -> dict[str, Any]:
+    def replay(self, state: Result, inputs: Any, count: int) -> dict[str, Any]:
         """The rows of the next steps. It may overwrite the state."""
-        rows = self._program(not self.speculative)(state, args, np.int32(count))[1]
+        rows = self._program(not self.speculative)(state, inputs, np.int32(count))[1]
         return jax.tree.map(host.to_numpy, rows)
 
     def placed(self, state: Result) -> Result:
@@ -136,9 +141,9 @@ class Compiled:
 
 
 def _chunk(
-    own: loop.Loop, row: Any, step: Any, consts: Any, state: Any, args: Any, count: Any
+    own: loop.Loop, row: Any, step: Any, consts: Any, state: Any, inputs: Any, count: Any
 ) -> tuple[Result, Any]:
-    return own.advance(functools.partial(step, consts), row, state, args, count, state.step)
+    return own.advance(functools.partial(step, consts), row, state, inputs, count, state.step)
 
 
 def _has_layers(params: PyTree) -> bool:

@@ -1,5 +1,6 @@
 """The checkpoint of a `run`: what is stored, and how another problem is told from this one."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,13 +11,14 @@ import numpy as np
 from shbjax._base import host
 from shbjax._base.staging import Trace
 from shbjax._base.trees import flatten, is_narrow
+from shbjax._data.feed import Window
 from shbjax._drivers import placement
 from shbjax._drivers.programs import Program, jitted
 from shbjax._drivers.result import Result, Status
-from shbjax._estimators.value_and_grad import Oracle
 from shbjax._run import monitor
 from shbjax._run.compiled import Compiled
 from shbjax._run.history import first_row
+from shbjax._run.model import Inputs
 from shbjax._run.plan import Plan
 from shbjax._run.propose import propose
 from shbjax._run.start import with_monitor
@@ -24,7 +26,6 @@ from shbjax._storage import format1
 from shbjax._storage.checkpoint import Checkpoint, Stored
 from shbjax._storage.files import PathLike, another_job, by_name
 from shbjax._storage.values import Agreement, agreement
-from shbjax._transforms.estimate_gradient import link_settings
 from shbjax._transforms.randomized import with_distinct_keys
 
 #: How far two versions' values may differ, and how far with 16-bit leaves or on another backend.
@@ -44,9 +45,12 @@ def without_new_fields(result: Result) -> Result:
 
 class RunFile:
     def __init__(
-        self, path: PathLike, plan: Plan, compiled: Compiled, start: Result, args: Any
+        self, path: PathLike, plan: Plan, compiled: Compiled, start: Result, inputs: Inputs
     ) -> None:
-        self._plan, self._compiled, self._args = plan, compiled, args
+        self._plan, self._compiled, self._inputs = plan, compiled, inputs
+        #: Where a loader stood when the file was saved; see `Feed.position`.
+        self.position: list[int] | None = None
+        self._is_fed = isinstance(inputs.data, Window)
         self._names = f"{sorted(compiled.row)} every {plan.record_every}"
         self._value_name = "value" if "value" in compiled.row else "probe_mean"
         self._path, self._objective = path, self._compile_objective(start)
@@ -57,7 +61,11 @@ class RunFile:
             "start": (start.params, start.step),
             "key": start.key,
             "optimizer's first state": start.opt_state,
-            "args": self._args,
+            "args": self._inputs.args,
+            "frozen leaves": self._inputs.frozen,
+            "data": None if self._is_fed else self._inputs.data,
+            "first model state": start.model_state,
+            "estimator's first state": start.estimator_state,
         }
         inputs = {
             name: [part for pair in by_name("", tree).items() for part in pair]
@@ -70,14 +78,15 @@ class RunFile:
             stored, self._compiled.guarded_step, lambda found: self._check(found, start, state)
         )
         self._file.forget_inputs()
+        self.position = stored and stored.header.get("batches")
         return state
 
-    def save(self, state: Result, shared: bool) -> None:
+    def save(self, state: Result, shared: bool, position: list[int] | None) -> None:
         value = None
         if not self._compiled.guarded_step.calls_out:  # or it would cost a call of a simulator
             value = float(self._value_at(state, 0))
         arrays = {name: host.to_numpy(leaf) for name, leaf in by_name("result", state).items()}
-        self._file.save(arrays, shared, value=value)
+        self._file.save(arrays, shared, value=value, batches=position)
 
     def _format_1_inputs(self, start: Result) -> list[Any]:
         def as_then(leaf: Any) -> Any:  # states held infinity where they hold the largest float
@@ -86,7 +95,7 @@ class RunFile:
             return np.array(np.inf, leaf.dtype) if leaf == jnp.finfo(leaf.dtype).max else leaf
 
         start = start._replace(opt_state=jax.tree.map(as_then, start.opt_state))
-        return [self._names, *jax.tree.leaves((without_new_fields(start), self._args))]
+        return [self._names, *jax.tree.leaves((without_new_fields(start), self._inputs))]
 
     def _restored(self, stored: Stored, start: Result) -> Result:
         like, arrays = start._replace(history=self._compiled.row), stored.arrays
@@ -109,7 +118,7 @@ class RunFile:
         rows, values = state.history[self._value_name], seen.values.copy()
         finite = np.isfinite(rows)
         values[np.asarray(monitor.place_of(self._steps(start, len(rows))[finite]))] = rows[finite]
-        radius = self._plan.radius(state.opt_state, state.step)
+        radius = self._plan.radius(state.params, state.opt_state, None, state.step)
         radius = np.asarray(0 if radius is None else radius, seen.radius.dtype)
         return state._replace(monitor=seen._replace(values=values, radius=radius))
 
@@ -118,16 +127,14 @@ class RunFile:
         return (first_row(int(start.step), every) + np.arange(count, dtype=np.int32)) * every
 
     def _compile_objective(self, start: Result) -> Any:
-        plan, like = self._plan, jax.tree.map(placement.abstract, (start, self._args))
+        plan, like = self._plan, jax.tree.map(placement.abstract, (start, self._inputs))
 
-        def value(state: Result, args: Any, attempt: jax.Array) -> jax.Array:
-            noise_key = plan.oracle.noise_key
-            if plan.link(state.opt_state) is not None:
-                noise_key = link_settings(plan.update, state.opt_state, state.params)[1]
-            oracle, key = Oracle(plan.oracle.fun, None, noise_key=noise_key), state.key + attempt
-            args = oracle.with_batch(plan.sample, args, key, state.step)
+        def value(state: Result, inputs: Inputs, attempt: jax.Array) -> jax.Array:
+            state = state._replace(key=state.key + attempt)
+            oracle = dataclasses.replace(plan.estimation(state, inputs, 0).oracle, estimator=None)
+            args = plan.args(state, inputs, state.step)
             with jax.default_matmul_precision("highest"):
-                return oracle.evaluate(state.params, args, key, state.step)[0]
+                return oracle.evaluate(state.params, args, state.key, state.step)[0]
 
         home = placement.home(start)
 
@@ -138,7 +145,7 @@ class RunFile:
         return program
 
     def _value_at(self, state: Result, attempt: int) -> Any:
-        return self._objective()(state._replace(history={}), self._args, np.uint32(attempt))
+        return self._objective()(state._replace(history={}), self._inputs, np.uint32(attempt))
 
     def _steps_as_then(self, stored: Stored, start: Result) -> bool:
         """0.2 let links share draws and gave optimizers the probes' mean. 0.1 had other blocks."""
@@ -153,7 +160,7 @@ class RunFile:
 
         pairs = map(jax.tree.leaves, (start.opt_state, with_distinct_keys(start.opt_state)))
         shared = any(a is not b and bool((a != b).any()) for a, b in zip(*pairs, strict=True))
-        return not shared and Trace(centre_if_added, start, self._args).output is None
+        return not shared and Trace(centre_if_added, start, self._inputs).output is None
 
     def _check(self, stored: Stored, start: Result, state: Any) -> Agreement:
         """Compares the objective's first values, and its value at the stored parameters."""
@@ -175,13 +182,14 @@ class RunFile:
         @functools.cache
         def replayed(attempt: int, count: int) -> Any:
             begun = placement.copied(start._replace(key=start.key + np.uint32(attempt * redraw)))
-            return self._compiled.replay(begun, self._args, count)[self._value_name]
+            return self._compiled.replay(begun, self._inputs, count)[self._value_name]
 
         found = [Agreement.SAME]
         # The second value shows the settings too.
         rows = min(len(values), 2 if self._steps_as_then(stored, start) else 1)
+        most = 1 if self._is_fed else _REPLAYED_STEPS + 1  # only a loader's first batch is here
         counts = self._steps(start, rows) - int(start.step) + 1
-        for row, count in enumerate(counts[counts <= _REPLAYED_STEPS + 1].tolist()):
+        for row, count in enumerate(counts[counts <= most].tolist()):
             if np.isfinite(values[row]):
                 found.append(around(values[row], lambda n, i=row, c=count: replayed(n, c)[i]))
                 redraw *= found[-1] != Agreement.SAME  # the draws are evidently the same

@@ -1,5 +1,7 @@
 """The rows that a run records."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,10 +10,23 @@ import numpy as np
 import optax
 
 from shbjax._base.tracing import is_traced, only_when
-from shbjax._base.trees import blank, inner
+from shbjax._base.trees import blank, inner, wide_dtype, widen
 from shbjax._drivers.result import FAILURES, Result
-from shbjax._run.plan import Plan
-from shbjax._run.propose import Proposal
+from shbjax._run.model import Inputs, as_columns, metrics_of
+from shbjax._run.plan import Plan, Reader
+from shbjax._run.propose import Cost, Proposal
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What tracing a step shows."""
+
+    cost: Cost
+    #: The evaluations that a recorded step makes beyond that.
+    row_cost: int
+    #: The columns that come from `validate`.
+    validated: tuple[str, ...]
 
 
 def first_row(step: Any, record_every: int) -> Any:
@@ -39,58 +54,122 @@ def _field(name: str, before: Any, after: Any) -> Any:
         )
     if not values or values[0] is None:
         raise ValueError(
-            f"Cannot record {name!r}. Use 'value', 'params', 'grad_norm', a field of the "
-            "optimizer's state, or a dict from names to functions of (params, opt_state)."
+            f"Cannot record {name!r}. Use 'value', 'params', 'grad_norm', 'evaluations', a field "
+            "of the optimizer's state, or a dict from names to functions of (params, opt_state)."
         )
     return values[0]
 
 
-def row_of(plan: Plan, state: Result, proposal: Proposal, step: Any) -> tuple[dict[str, Any], Any]:
+def _entries(plan: Plan, state: Result, inputs: Inputs, special: Any, after: Any) -> dict[str, Any]:
+    """What `record` asks for, at the start of a step. `special` gives the step's own numbers."""
+
+    def read(name: str, reader: Reader | None) -> Any:
+        if reader is not None:
+            return reader(plan.model.split.whole(state.params, inputs.frozen), state.opt_state)
+        if name in special:
+            return special[name]()
+        if name in ("params", "evaluations"):
+            return state.params if name == "params" else state.num_evaluations
+        return _field(name, state.opt_state, after)
+
+    return {name: read(name, reader) for name, reader in plan.record}
+
+
+def _validation(plan: Plan, state: Result, inputs: Inputs) -> dict[str, Any]:
+    if plan.validate is None:
+        return {}
+    params = plan.model.split.whole(state.params, inputs.frozen)
+    output = plan.validate(params, *[state.model_state] * plan.model.has_state)
+    # As floats, so that the rows in between can be NaN.
+    return jax.tree.map(lambda x: x.astype(wide_dtype(x)), as_columns(output, "validation"))
+
+
+def _joined(own: dict[str, Any], *others: dict[str, Any]) -> dict[str, Any]:
+    row = dict(own)
+    for name, entry in (pair for part in others for pair in part.items()):
+        if name in row or name in ("step", "final", "value", "probe_mean"):
+            raise ValueError(f"The history already has a use for {name!r}. Rename that metric.")
+        row[name] = entry
+    return row
+
+
+def row_of(
+    plan: Plan, state: Result, inputs: Inputs, proposal: Proposal, step: Any
+) -> tuple[dict[str, Any], Any, Facts]:
     """A step's row, and the evaluations that it cost."""
+    grad, value = proposal.found.grad, proposal.value
+    special = {
+        "value": proposal.evaluate if value is None else lambda: value,
+        "grad_norm": lambda: jnp.sqrt(inner(grad, grad, plan.oracle.block_axis)),
+        proposal.value_name: lambda: proposal.found.value,
+    }
 
-    def read(name: str) -> Any:
-        if name == "value":
-            return proposal.evaluate() if proposal.value is None else proposal.value
-        if name == "params":
-            return state.params
-        if name == "grad_norm":
-            grad = proposal.found.grad
-            return jnp.sqrt(inner(grad, grad, plan.oracle.block_axis))
-        return _field(name, state.opt_state, proposal.opt_state)
+    def periodic(every: int, make: Any) -> dict[str, Any]:
+        return only_when(step % every == 0, make) if every > 1 else make()
 
-    def extras() -> dict[str, Any]:
-        return {
-            name: reader(state.params, state.opt_state) if reader else read(name)
-            for name, reader in plan.record
-            if name != proposal.value_name
-        }
-
-    due = step % plan.record_every == 0 if plan.record and plan.record_every > 1 else np.True_
-    row = only_when(due, extras) if plan.record and plan.record_every > 1 else extras()
-    evaluated = ("value", None) in plan.record and proposal.value is None
-    return {proposal.value_name: proposal.found.value, **row}, due.astype(
-        jnp.int32
-    ) if evaluated else 0
+    own = {proposal.value_name: proposal.found.value}
+    if plan.record:
+        entries = functools.partial(_entries, plan, state, inputs, special, proposal.opt_state)
+        own |= periodic(plan.record_every, entries)
+    validation = periodic(plan.validate_every, lambda: _validation(plan, state, inputs))
+    cost = int(("value", None) in plan.record and value is None)
+    spent = (step % plan.record_every == 0).astype(jnp.int32) if cost else 0
+    facts = Facts(proposal.cost, cost, tuple(validation))
+    return _joined(own, proposal.metrics, validation), spent, facts
 
 
-def completed(result: Result, start: Any, was_running: Any, every: int, earlier: Any) -> Result:
-    """The result with its rows numbered, blank after its end, and following the earlier ones."""
+def final_row(plan: Plan, state: Result, inputs: Inputs) -> dict[str, Any]:
+    """The entries at the final parameters, for one evaluation. It has no `grad_norm`."""
+    value, outputs = plan.evaluate(state, inputs)
+    special = {name: lambda: widen(value) for name in ("value", "probe_mean")}
+    row = _entries(plan, state, inputs, special | {"grad_norm": lambda: None}, state.opt_state)
+    row |= metrics_of(outputs, plan.oracle.data_axis) | _validation(plan, state, inputs)
+    return row | {name: read() for name, read in special.items()}
+
+
+def with_final_row(result: Result, row: dict[str, Any]) -> Result:
+    """The history gains a column `"final"`, by which a continued run knows to drop that row."""
     xp: Any = jnp if is_traced() else np
-    rows = result.history
-    steps = (
-        first_row(start, every) + xp.arange(len(jax.tree.leaves(rows)[0]), dtype=np.int32)
-    ) * every
+    sound = xp.asarray(result.monitor.ending) < min(FAILURES)
+
+    def extended(column: Any, entry: Any) -> Any:
+        entry = blank(column.dtype) if entry is None else xp.asarray(entry, column.dtype)
+        return xp.concatenate([column, xp.where(sound, entry, blank(column.dtype))[None]])
+
+    steps = xp.concatenate([result.history["step"], xp.asarray(result.step)[None]])
+    history = {"step": steps, "final": xp.arange(len(steps)) == len(steps) - 1}
+    for name in result.history.keys() - {"step"}:
+        history[name] = jax.tree.map(extended, result.history[name], row[name])
+    history = {name: history[name] for name in (*result.history, "final")}
+    return result._replace(history=history, num_evaluations=result.num_evaluations + 1)
+
+
+def to_continue(history: dict[str, Any]) -> dict[str, Any]:
+    if "final" not in history:
+        return history
+    return {k: jax.tree.map(lambda x: x[:-1], v) for k, v in history.items() if k != "final"}
+
+
+def completed(
+    result: Result, plan: Plan, facts: Facts, start: Any, was_running: Any, earlier: Any
+) -> Result:
+    """The result with its rows numbered, blank where they hold nothing, and after the earlier."""
+    xp: Any = jnp if is_traced() else np
+    rows, every = dict(result.history), plan.record_every
+    count = len(jax.tree.leaves(rows)[0])
+    steps = (first_row(start, every) + xp.arange(count, dtype=np.int32)) * every
     # The step that failed has a row, though it was not completed.
     ending = xp.asarray(result.monitor.ending)
     end = xp.asarray(result.step) + ((ending >= min(FAILURES)) & was_running).astype(np.int32)
 
-    def blanked(column: Any) -> Any:
-        taken = (steps < end).reshape(-1, *[1] * (column.ndim - 1))
-        return xp.where(taken, column, blank(column.dtype))
+    def only(kept: Any, columns: Any) -> Any:
+        def blanked(column: Any) -> Any:
+            return xp.where(kept.reshape(-1, *[1] * (column.ndim - 1)), column, blank(column.dtype))
 
-    if is_traced() or (steps >= end).any():
-        rows = jax.tree.map(blanked, rows)
-    history = {"step": steps, **rows}
+        return jax.tree.map(blanked, columns) if is_traced() or not kept.all() else columns
+
+    rows |= {name: only(steps % plan.validate_every == 0, rows[name]) for name in facts.validated}
+    history = {"step": steps, **only(steps < end, rows)}
     if earlier:
         history = jax.tree.map(lambda *columns: xp.concatenate(columns), earlier, history)
     return result._replace(history=history)

@@ -12,9 +12,11 @@ from jax import lax
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import any_lane, manual_axes, varying_as
 from shbjax._base.trees import PyTree
-from shbjax._drivers.result import Result, Status
+from shbjax._drivers.result import Result, Status, without_states
 from shbjax._run import monitor, verdict
-from shbjax._run.history import first_row
+from shbjax._run.budget import Length
+from shbjax._run.history import Facts, first_row
+from shbjax._run.model import Inputs
 from shbjax._run.plan import Plan
 from shbjax._run.step import take_step
 from shbjax._transforms.randomized import with_distinct_keys
@@ -22,13 +24,13 @@ from shbjax._transforms.randomized import with_distinct_keys
 _COUNTERS = "step", "num_evaluations", "status", "blind_steps"
 #: Since the loop needs the hash, XLA takes it first, and keeps no copy of the start for it.
 _GUARDS_COUNTERS = "num_skipped", "streak", "streak_evaluations", "mends", "pull", "start_hash"
-Step = Callable[[Result, tuple[Any, ...], jax.Array], tuple[Result, dict[str, Any]]]
+Step = Callable[[Result, Any, jax.Array], tuple[Any, ...]]
 
 
-def trace_step(plan: Plan, state: Result, args: Any, *, guarded: bool, lanes: bool) -> Trace:
+def trace_step(plan: Plan, state: Result, inputs: Inputs, *, guarded: bool, lanes: bool) -> Trace:
     """The step as it is now. With `lanes` it may be under `vmap`."""
     step = functools.partial(take_step, plan, guarded, lanes)
-    return Trace(step, state, args, jax.ShapeDtypeStruct((), np.int32))
+    return Trace(step, state, inputs, jax.ShapeDtypeStruct((), np.int32))
 
 
 class Loop(NamedTuple):
@@ -55,7 +57,7 @@ class Loop(NamedTuple):
         state = state._replace(opt_state=with_distinct_keys(state.opt_state))
         # The spare last row takes the writes of steps that are not recorded.
         rows = varying_as(
-            jax.tree.map(lambda x: jnp.zeros((spare + 1, *x.shape), x.dtype), row), row
+            jax.tree.map(lambda x: lax.broadcast(lax.full_like(x, 0), (spare + 1,)), row), row
         )
         names = _COUNTERS + _GUARDS_COUNTERS * self.guarded
         pack, unpack = (functools.partial(f, names=names) for f in (_packed, _unpacked))
@@ -63,7 +65,7 @@ class Loop(NamedTuple):
         def body(carry: tuple[jax.Array, Any, PyTree]) -> tuple[jax.Array, Any, PyTree]:
             done, before, rows = carry
             now = start + done
-            after, row = step(unpack(before), args, now)
+            after, row, _ = step(unpack(before), args, now)
             index = done
             if every > 1:
                 index = jnp.where(now % every == 0, now // every - first_row(start, every), spare)
@@ -103,28 +105,33 @@ def _with(state: Result, fields: dict[str, Any]) -> Result:
     return state._replace(monitor=state.monitor._replace(**inner), **fields)
 
 
-def run_traced(plan: Plan, state: Result, args: Any, num_steps: int, num_rows: int) -> Result:
-    """A whole run inside the caller's program. The history holds only new rows."""
+def run_traced(
+    plan: Plan, state: Result, inputs: Inputs, length: Length, first: Any
+) -> tuple[Result, Facts]:
+    """A whole run inside the caller's program, from step `first`. It records only new rows."""
     start = state.step
 
     def step(state: Result, now: jax.Array) -> Any:  # `args` need not be arrays here
-        return take_step(plan, True, True, state, args, now)
+        return take_step(plan, True, True, state, inputs, now)
 
     while True:  # under shard_map, until the state's types are those that a step gives it
         traced = Trace(step, state, start)
         before, state = state, varying_as(state, traced.output[0])
         if all(a is b for a, b in zip(*map(jax.tree.leaves, (before, state)), strict=True)):
             break
-    loop = Loop(plan.record_every, num_rows, plan.stop is not None, guarded=True)
+    (_, row, facts), every = traced.output, plan.record_every
+    num_steps, most = length.steps(plan, facts, state, inputs, first)
+    offset = first % every if isinstance(first, int) else 0
+    num_rows = first_row(offset + most, every) - (offset > 0)
+    loop = Loop(every, num_rows, plan.stop is not None, guarded=True)
     state, rows = loop.advance(
-        lambda state, _, now: traced(state, now), traced.output[1], state, (), num_steps, start
+        lambda state, _, now: traced(state, now), row, state, (), num_steps, start
     )
-    estimated = plan.is_estimated(state.opt_state)
-    rest = _judged(state._replace(opt_state=None), estimated, plan.oracle.block_axis)
-    rows = jax.tree.map(lambda x: x[:num_rows], rows)
-    return rest._replace(opt_state=state.opt_state, history=rows)
+    rest, large = without_states(state)
+    rest = _judged(rest, plan.has_radius(state), plan.oracle.block_axis)
+    return rest._replace(**large, history=jax.tree.map(lambda x: x[:num_rows], rows)), facts
 
 
 @jax.jit(static_argnums=(1, 2))
-def _judged(state: Result, estimated: bool, axis: str | None) -> Result:
-    return verdict.judged(jnp, state, monitor.survey(state.params, None, axis), estimated)
+def _judged(state: Result, has_radius: bool, axis: str | None) -> Result:
+    return verdict.judged(jnp, state, monitor.survey(state.params, None, axis), has_radius)

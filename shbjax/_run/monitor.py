@@ -37,7 +37,7 @@ class Monitor(NamedTuple):
     pull: jax.Array  # the highest of IDLE, PULLED and AT_ZERO so far
     blew_up: jax.Array  # for the message of a run that then overflowed
     values: jax.Array
-    radius: jax.Array  # of the next step; 0 for autodiff
+    radius: jax.Array  # of the next step, or of each leaf in it; 0 if there is none
     start_size: jax.Array
     start_hash: jax.Array
 
@@ -128,7 +128,7 @@ def pulls(
         total_size(shapes_of(jax.tree.leaves(updates))), 1
     )
     size = jnp.maximum(monitor.start_size, _TINY)
-    length = size if radius is None else jnp.minimum(size, _RADII * radius)
+    length = size if radius is None else jnp.minimum(size, _RADII * jnp.max(radius))
     return jax.tree.map(lambda g, u: _pull(g, u, share, size, length), slopes, updates)
 
 

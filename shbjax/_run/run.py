@@ -1,6 +1,6 @@
 """`run`: one compiled loop for any optax optimizer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,12 +13,17 @@ from shbjax._base.host import as_it_is_now
 from shbjax._base.keys import KeyLike
 from shbjax._base.tracing import concrete, is_traced
 from shbjax._base.trees import PyTree
+from shbjax._data.batches import Batches
+from shbjax._data.feed import Feed, check_iterable
 from shbjax._drivers import statuses
 from shbjax._drivers.drive import check_interval, drive
 from shbjax._drivers.result import Result, Status, warn_of_failure
-from shbjax._estimators.value_and_grad import Estimator, Oracle
+from shbjax._estimators.oracle import Oracle
+from shbjax._estimators.protocol import Estimator
 from shbjax._run import history, loop
+from shbjax._run.budget import Length
 from shbjax._run.chunks import RunJob
+from shbjax._run.model import Inputs, Model, Split
 from shbjax._run.plan import MAX_COUNT, Plan, Reader
 from shbjax._run.start import begin
 from shbjax._storage.files import PathLike
@@ -31,12 +36,20 @@ def run(
     optimizer: optax.GradientTransformation,
     params: PyTree,
     *,
-    num_steps: int,
+    num_steps: int | None = None,
+    budget: int | None = None,
     key: KeyLike | None = None,
     estimator: Estimator | None = None,
     sample: Callable[[jax.Array], Any] | None = None,
+    data: Batches | Iterable[Any] | None = None,
+    trainable: PyTree = None,
+    has_aux: bool = False,
+    model_state: PyTree = None,
+    validate: Callable[..., Any] | None = None,
+    validate_every: int | None = None,
     record_every: int = 1,
     record: Record = (),
+    record_final: bool = False,
     args: tuple[Any, ...] = (),
     stop: Reader | None = None,
     noise_key: str | None = None,
@@ -55,21 +68,41 @@ def run(
     new. Whatever stops it carries the work so far as `.result`; Ctrl-C raises `Interrupted`.
 
     Args:
-        fun: The objective `fun(params, *args)`, or with `sample`, `fun(params, batch, *args)`.
+        fun: The objective `fun(params, batch, model_state, *args)`, where `batch` is there only
+            with `sample` or `data`, and `model_state` only with that option. It returns the value,
+            followed by the metrics with `has_aux`, and then by the new `model_state`.
         optimizer: An optax optimizer. It receives `value`, `grad` and `value_fn` as extra
             arguments, so line searches work. If it reads `value` and the estimator does not give
             it, that costs one more evaluation a step.
         params: The start, or a `Result` to continue for `num_steps` more steps.
-        num_steps: How many steps to take.
+        num_steps: How many steps to take. Give this or `budget`, or with a Python iterable as
+            `data`, neither: the run then ends with the data.
+        budget: How many evaluations of `fun` this call may make. It takes the most steps that fit.
         key: A JAX key or an int, for directions, batches and noise. A `Result` brings its own.
-        estimator: `SPSA` or `FiniteDifference`. None means autodiff.
+        estimator: `SPSA`, `FiniteDifference` or your own `Estimator`. None means autodiff.
         sample: `sample(key) -> batch`, called once a step. All probes see the same batch. It
             must draw from its key: one that uses NumPy or an iterator is refused.
+        data: In place of `sample`: `batches(arrays, batch_size)`, or in a direct call any Python
+            iterable of batches, such as a generator or a loader.
+        trainable: A prefix tree of bools. Leaves under False may be anything. They are never
+            probed, moved or copied, and are None for the optimizer and the estimator.
+        has_aux: `fun` also returns metrics. A dict's entries are recorded under their names, and
+            anything else as `"aux"`. Beside a `probe_mean`, floats are means over probes too.
+        model_state: A pytree that `fun` updates, such as BatchNorm's statistics. All probes read
+            the same one, and the next comes from the unperturbed params, which costs one more
+            evaluation a step if the estimator does not visit them. A `Result` brings its own.
+        validate: `validate(params)`, or with a model state `validate(params, model_state)`. A
+            dict's entries are recorded under their names, and anything else as `"validation"`.
+        validate_every: The steps between validations, a multiple of `record_every`. The rows in
+            between are NaN.
         record_every: The history has a row for each step that is a multiple of this.
         record: What else to record. Names may be `"value"` (the unperturbed objective, at one
-            more evaluation a row if the estimator does not give it), `"params"`, `"grad_norm"`
-            and fields of the optimizer's state. A dict maps new names to functions of
-            `(params, opt_state)`, and the names above to None.
+            more evaluation a row if the estimator does not give it), `"params"` (the trainable
+            ones), `"grad_norm"`, `"evaluations"` (those before the step) and fields of the
+            optimizer's state. A dict maps new names to functions of `(params, opt_state)`, and the
+            names above to None.
+        record_final: End the history with a row for the final params, at one more evaluation. It
+            is marked in a column `"final"`, and its `values` entry is the objective itself.
         args: Arrays passed on to `fun`.
         stop: `stop(params, opt_state) -> bool`, asked after each step. True ends the run; under
             `vmap` the loop ends when every lane has.
@@ -78,8 +111,9 @@ def run(
         block_axis: As in `value_and_grad`. It is passed on to shbjax's transformations.
         progress: Show a progress bar. By default, one appears after a second in a terminal or
             a notebook.
-        checkpoint: A file to save to, and to continue from if it exists. `num_steps` counts
-            from `params`, so repeating a killed call finishes it, and a larger number extends it.
+        checkpoint: A file to save to, and to continue from if it exists. `num_steps` and
+            `budget` count from `params`, so repeating a killed call finishes it, and a larger
+            number extends it.
         checkpoint_every: Seconds between saves.
         donate: Let the loop overwrite `params`, which saves one copy of them.
 
@@ -90,8 +124,6 @@ def run(
     >>> bool(jnp.allclose(result.params, 1, atol=1e-3)), int(result.num_evaluations)
     (True, 1000)
     """
-    check_count("num_steps", num_steps, least=0)
-    check_count("record_every", record_every)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"optimizer must be an optax transformation, not a {type(optimizer).__name__}. "
@@ -99,15 +131,29 @@ def run(
         )
     if not isinstance(args, tuple):
         raise TypeError("args must be a tuple. For one argument, write args=(data,).")
-    oracle = Oracle(fun, estimator, False, noise_key, data_axis, block_axis)
-    plan = Plan(oracle, optimizer, sample, _readers(record), min(record_every, MAX_COUNT), stop)
-    earlier, start = (params.history, params.step) if isinstance(params, Result) else ({}, 0)
-    if np.ndim(start):
-        raise ValueError("This Result holds a batch of runs. Continue it under jax.vmap.")
-    known = concrete(start)
-    taken = 0 if known is None else int(known)
-    if taken + num_steps > MAX_COUNT:
-        raise ValueError(f"A run is limited to {MAX_COUNT} steps. Start anew from its params.")
+    is_fed = _is_fed(data, sample)
+    earlier, start, unused = {}, 0, None
+    if isinstance(params, Result):
+        earlier, start = history.to_continue(params.history), _first_step(params)
+        split, unused = Split(params.params, trainable), params.unused_batches
+        has_state = model_state is not None or params.model_state is not None
+        params = params._replace(params=split.trainable)
+    else:
+        split, has_state = Split(params, trainable), model_state is not None
+        params = split.trainable
+    length = _length(num_steps, budget, is_fed, record_final, start)
+    plan = Plan(
+        Model(fun, split, has_aux, has_state),
+        Oracle(fun, estimator, False, noise_key, data_axis, block_axis),
+        optimizer,
+        sample,
+        _readers(record),
+        _period("record_every", record_every),
+        stop,
+        validate,
+        _validation_period(validate, validate_every, record_every),
+    )
+    inputs = Inputs(args, split.arrays, None if is_fed else data)
 
     if is_traced():
         if checkpoint is not None:
@@ -115,23 +161,85 @@ def run(
                 "run cannot write a checkpoint under jit, vmap or pmap. "
                 "Call it directly, or pass checkpoint= to sweep."
             )
-        every, state = plan.record_every, begin(plan, params, key)[0]
-        offset = taken % every
-        num_rows = history.first_row(offset + num_steps, every) - (offset > 0)
-        result = loop.run_traced(plan, state, args, num_steps, num_rows)
+        inputs = inputs._replace(frozen=jax.tree.map(jnp.asarray, inputs.frozen))
+        state = begin(plan, params, key, model_state)[0]
+        result, facts = loop.run_traced(plan, state, inputs, length, start)
         history.check_continues(earlier, result.history)
         statuses.report(result.status)
         was_running = not isinstance(params, Result) or state.status == Status.HEALTHY
-        first = start if known is None else taken
-        return history.completed(result, first, was_running, every, earlier)
+        result = history.completed(result, plan, facts, start, was_running, earlier)
+        if record_final:
+            result = history.with_final_row(result, history.final_row(plan, result, inputs))
+        return result._replace(params=split.whole(result.params, split.arrays))
 
     check_interval(checkpoint_every)
-    args = jax.tree.map(lambda x: jnp.asarray(as_it_is_now(representable("args", x))), args)
-    job = RunJob(plan, params, key, args, num_steps, donate, checkpoint)
+    inputs = Inputs(*map(_on_device, ("args", "A frozen leaf", "data"), inputs))
+    begun = begin(plan, params, key, model_state)
+    feed = Feed(data, unused, start, checkpoint is not None) if is_fed else None
+    job = RunJob(plan, begun, earlier, inputs, feed, length, donate, checkpoint)
     result = drive(job, progress, None if checkpoint is None else checkpoint_every, job.has_file)
+    if record_final:
+        result = job.with_final_row(result)
     if int(result.diverged_at) >= 0:
         warn_of_failure(result.message, result)
     return result
+
+
+def _on_device(name: str, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.asarray(as_it_is_now(representable(name, x))), tree)
+
+
+def _is_fed(data: Any, sample: Any) -> bool:
+    """Whether the batches come from Python."""
+    if data is not None and sample is not None:
+        raise ValueError("data and sample both give the batch. Pass one of them.")
+    if data is None or isinstance(data, Batches):
+        return False
+    check_iterable(data)
+    if is_traced():
+        raise ValueError(
+            "A Python iterable cannot feed a run under jit, vmap, pmap or sweep. Pass "
+            "data=shbjax.batches(arrays, batch_size), or call run directly."
+        )
+    return True
+
+
+def _first_step(result: Result) -> Any:
+    if np.ndim(result.step):
+        raise ValueError("This Result holds a batch of runs. Continue it under jax.vmap.")
+    known = concrete(result.step)
+    return result.step if known is None else int(known)
+
+
+def _length(num_steps: Any, budget: Any, is_fed: bool, record_final: bool, start: Any) -> Length:
+    given = (num_steps is not None) + (budget is not None)
+    if given == 2 or not (given or is_fed):
+        raise TypeError("run needs one of num_steps and budget, to know when to end.")
+    if budget is not None:
+        check_count("budget", budget, least=int(record_final))
+        if budget > MAX_COUNT:
+            raise ValueError(f"budget is limited to {MAX_COUNT}. Continue the result for more.")
+        return Length(None, int(budget) - record_final)
+    if num_steps is not None:
+        check_count("num_steps", num_steps, least=0)
+        if (start if isinstance(start, int) else 0) + num_steps > MAX_COUNT:
+            raise ValueError(f"A run is limited to {MAX_COUNT} steps. Start anew from its params.")
+    return Length(num_steps, None)
+
+
+def _period(name: str, steps: Any) -> int:
+    check_count(name, steps)
+    return min(steps, MAX_COUNT)
+
+
+def _validation_period(validate: Any, every: Any, record_every: int) -> int:
+    if validate is None and every is None:
+        return 1
+    if not callable(validate) or every is None:
+        raise TypeError("Pass a function as validate, together with validate_every in steps.")
+    if _period("validate_every", every) % record_every:
+        raise ValueError(f"validate_every must be a multiple of record_every ({record_every}).")
+    return min(every, MAX_COUNT)
 
 
 def _readers(record: Record) -> tuple[tuple[str, Reader | None], ...]:
@@ -142,6 +250,6 @@ def _readers(record: Record) -> tuple[tuple[str, Reader | None], ...]:
             raise TypeError(
                 "record takes names, or a dict from names to functions of (params, opt_state)."
             )
-        if name == "step" or (reader and name in ("value", "probe_mean")):
+        if name in ("step", "final") or (reader and name in ("value", "probe_mean")):
             raise ValueError(f"run itself records {name!r}. Choose another name.")
     return tuple(record.items())

@@ -12,7 +12,7 @@ from shbjax._base.host import is_key, to_numpy
 from shbjax._base.keys import KeyLike
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import is_traced
-from shbjax._base.trees import PyTree, flatten
+from shbjax._base.trees import PyTree, flatten, has_shapes_of
 from shbjax._drivers import placement
 from shbjax._drivers.programs import jitted
 from shbjax._drivers.result import Result, Status
@@ -21,24 +21,28 @@ from shbjax._run import monitor, verdict
 from shbjax._run.plan import Plan
 
 
-def begin(plan: Plan, params: PyTree, key: KeyLike | None) -> tuple[Result, bool]:
-    """The state, with an empty history, and whether all but its params is in new buffers."""
+def begin(
+    plan: Plan, params: PyTree, key: KeyLike | None, model_state: PyTree
+) -> tuple[Result, bool]:
+    """The state, with an empty history, and whether the optimizer's is in new buffers.
+
+    `params` holds only the trainable leaves.
+    """
     if isinstance(params, Result):
-        return _continued(plan, params, key), False
+        return _continued(plan, params, key, model_state), False
     data = keys.key_data(key)
     check_floats(params, "run")
-    params = jax.tree.map(_firm, params)
+    params, model_state = jax.tree.map(_firm, (params, model_state))
 
-    def new(params: PyTree) -> tuple[PyTree, Any]:
-        opt_state = jax.tree.map(_firm, plan.optimizer.init(params))
-        radius = plan.radius(opt_state, np.int32(0))
-        return opt_state, None if radius is None else jnp.asarray(radius, float)
+    def new(params: PyTree) -> tuple[PyTree, Any, Any]:
+        states = jax.tree.map(_firm, (plan.optimizer.init(params), plan.oracle.init(params)))
+        return *states, _radius(plan, params, *states, np.int32(0))
 
     # Only an eager `init` gives the optimizer's state the sharding of the parameters.
     leaves = jax.tree.leaves(params)
     compiled = not is_traced() and all(leaf.sharding.num_devices == 1 for leaf in leaves)
     init: Any = jitted(Trace(new, params), placement.home(params)) if compiled else new
-    opt_state, radius = init(params)
+    opt_state, estimator_state, radius = init(params)
     if is_traced():
         found = monitor.survey(params, radius, plan.oracle.block_axis)
     else:  # through the host, since the key may be on another device
@@ -47,7 +51,17 @@ def begin(plan: Plan, params: PyTree, key: KeyLike | None) -> tuple[Result, bool
         if found.fault != resolution.NONE:
             resolution.check_radius(params, radius)
             raise ValueError("The starting params are not all finite. Check their source.")
-    return _counters(found, data, radius)._replace(params=params, opt_state=opt_state), compiled
+    states = {
+        "opt_state": opt_state,
+        "estimator_state": estimator_state,
+        "model_state": model_state,
+    }
+    return _counters(found, data, radius)._replace(params=params, **states), compiled
+
+
+def _radius(plan: Plan, *where: Any) -> Any:
+    radius = plan.radius(*where)
+    return None if radius is None else _firm(jnp.asarray(radius, float))
 
 
 @jax.jit
@@ -67,17 +81,24 @@ def with_monitor(result: Result, axis: str | None = None) -> Result:
     return result._replace(num_skipped=skipped, monitor=seen)
 
 
-def _continued(plan: Plan, result: Result, key: KeyLike | None) -> Result:
+def _continued(plan: Plan, result: Result, key: KeyLike | None, model_state: PyTree) -> Result:
     state = result._replace(history={}, key=result.key if key is None else keys.key_data(key))
-    state = jax.tree.map(_firm, state)
+    if state.model_state is None:
+        state = state._replace(model_state=model_state)
+    if not has_shapes_of(state.estimator_state, jax.eval_shape(plan.oracle.init, state.params)):
+        state = state._replace(estimator_state=plan.oracle.init(state.params))  # a new estimator
+    state = jax.tree.map(_firm, state._replace(unused_batches=None))
     expected = flatten(jax.eval_shape(plan.optimizer.init, state.params))[1]
     if flatten(state.opt_state)[1] != expected:
         raise ValueError(
             "The result's opt_state does not fit this optimizer. "
-            "To change optimizers, start from result.params."
+            "To change optimizers or what is trainable, start from result.params."
         )
     if state.monitor is None:
         state = with_monitor(state, plan.oracle.block_axis)
+    radius = _radius(plan, state.params, state.opt_state, state.estimator_state, state.step)
+    if radius is not None:
+        state = state._replace(monitor=state.monitor._replace(radius=radius))
     ending = state.monitor.ending
     ending = jnp.where(ending == Status.STOPPED, np.int32(Status.HEALTHY), ending)
     return verdict.reopened(state._replace(monitor=state.monitor._replace(ending=ending)))

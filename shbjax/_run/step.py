@@ -11,6 +11,7 @@ from shbjax._base.trees import flatten, is_narrow, select
 from shbjax._drivers.result import Result, Status
 from shbjax._estimators import resolution
 from shbjax._run import history, monitor, verdict
+from shbjax._run.model import Inputs
 from shbjax._run.plan import MAX_COUNT, Plan
 from shbjax._run.propose import propose
 from shbjax._transforms.rounding import apply_updates
@@ -25,6 +26,7 @@ class _Kind(NamedTuple):
     is_random: bool
     calls_back: bool
     block_axis: str | None
+    data_axis: str | None
     twins: tuple[int | None, ...]
 
 
@@ -33,24 +35,39 @@ def take_step(
     guarded: bool,
     lanes: bool,
     state: Result,
-    args: tuple[Any, ...],
+    inputs: Inputs,
     step: jax.Array,
-) -> tuple[Result, dict[str, Any]]:
+) -> tuple[Result, dict[str, Any], history.Facts]:
     """Advances a healthy run, and leaves the parameters of any other as they are.
 
     Unless `guarded`, it checks only the value, and the caller must be able to take the step back.
     Without `lanes`, the caller must not call it once the run has ended.
     """
-    proposal = propose(plan, state, args, step, reuse=not lanes)
-    radius, stop = plan.radius(proposal.opt_state, step + 1), None
+    proposal = propose(plan, state, inputs, step, reuse=not lanes)
+    radius = plan.radius(state.params, proposal.opt_state, proposal.estimator_state, step + 1)
+    stop = None
     if plan.stop is not None:
         moved = apply_updates(state.params, proposal.updates, key=state.key, step=step)
-        stop = plan.stop(moved, proposal.opt_state)
-    row, recording = history.row_of(plan, state, proposal, step)
-    traits = proposal.is_random, proposal.calls_back, plan.oracle.block_axis, proposal.twins
-    kind = _Kind(guarded, lanes, *traits)
-    outcome = proposal.found, proposal.value, proposal.updates, proposal.opt_state
-    return _conclude(kind, state, outcome, radius, stop, recording, step), row
+        stop = plan.stop(plan.model.split.whole(moved, inputs.frozen), proposal.opt_state)
+    row, recording, facts = history.row_of(plan, state, inputs, proposal, step)
+    axes = plan.oracle.block_axis, plan.oracle.data_axis
+    kind = _Kind(guarded, lanes, proposal.is_random, proposal.calls_back, *axes, proposal.twins)
+    states = proposal.opt_state, proposal.estimator_state, proposal.model_state
+    outcome = proposal.found, proposal.value, proposal.updates, states
+    return _conclude(kind, state, outcome, radius, stop, recording, step), row, facts
+
+
+def _is_sound(new: Any, old: Any, axes: list[str]) -> Any:
+    """Whether a state has gained no NaN or infinity, on any device."""
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    floats = [(a, b) for a, b in pairs if jnp.issubdtype(b.dtype, jnp.inexact)]
+    if not floats:
+        return np.True_
+    faults = xla.merged_by_shape(
+        (jnp.isfinite(b) & ~jnp.isfinite(a) for a, b in floats), jnp.maximum
+    )
+    fault = jnp.any(jnp.stack([jnp.any(part) for part in faults])).astype(jnp.int32)
+    return (jax.lax.pmax(fault, tuple(axes)) if axes else fault) == 0
 
 
 def _like(new: Any, old: jax.Array) -> jax.Array:
@@ -64,8 +81,9 @@ def _like(new: Any, old: jax.Array) -> jax.Array:
 def _conclude(
     kind: _Kind, state: Result, outcome: Any, radius: Any, stop: Any, recording: Any, step: Any
 ) -> Result:
-    found, value, updates, opt_state = outcome
-    opt_state, seen = jax.tree.map(_like, opt_state, state.opt_state), state.monitor
+    found, value, updates, states = outcome
+    before, seen = (state.opt_state, state.estimator_state, state.model_state), state.monitor
+    opt_state, *carried = jax.tree.map(_like, states, before)
     alive = state.status == Status.HEALTHY if kind.lanes else np.True_
 
     def stored(flags: Any) -> Any:
@@ -77,8 +95,9 @@ def _conclude(
     # A bad batch is known before the update, so that taking that back needs no second state.
     usable = jnp.isfinite(found.value) & (found.evidence != resolution.NOT_A_NUMBER)
     usable &= value is None or jnp.isfinite(value)
+    usable &= _is_sound(carried, before[1:], [x for x in (kind.block_axis, kind.data_axis) if x])
     bad_gradient: Any = np.False_
-    if kind.is_random and radius is None:  # an estimate is as finite as its values
+    if kind.is_random and found.steepest is None:
         bad_gradient = anywhere(resolution.fault(found.grad)) != resolution.NONE
         # One that lasts is handed on in the end, since the optimizer may be made to mend it.
         usable &= ~bad_gradient | (seen.streak == MAX_SKIPS) | (seen.mends > 0)
@@ -96,7 +115,9 @@ def _conclude(
     if kind.guarded:
         mirrored = xla.separate_sum(state.params, updates)
         # An estimate has one slope for all coordinates, which is cheaper to read.
-        slopes = found.grad if radius is None else jax.tree.map(lambda _: found.steepest, updates)
+        slopes = found.grad
+        if found.steepest is not None:
+            slopes = jax.tree.map(lambda _: found.steepest, updates)
         marks = monitor.pulls(seen, slopes, updates, found.value, radius)
         fault = anywhere(resolution.fault(mirrored, radius, marks))
     status = jnp.where(usable, verdict.status_of(fault), np.int32(Status.NON_FINITE))
@@ -121,13 +142,17 @@ def _conclude(
     counted = None
     if kind.guarded:
         params, counted = select(accepted, params, state.params), alive & usable
+        carried = select(accepted, carried, list(before[1:]))
         seen = seen._replace(pull=jnp.where(accepted, jnp.maximum(seen.pull, fault), seen.pull))
         blind = jnp.where(counted, blind, state.blind_steps)
     if radius is not None:
-        seen = seen._replace(radius=jnp.where(alive, radius, seen.radius).astype(seen.radius.dtype))
+        radius = jnp.where(alive & usable, radius, seen.radius)
+        seen = seen._replace(radius=radius.astype(seen.radius.dtype))
     return state._replace(
         params=params,
         opt_state=opt_state,
+        estimator_state=carried[0],
+        model_state=carried[1],
         step=state.step + taken.astype(jnp.int32),
         num_evaluations=state.num_evaluations + spent,
         status=jnp.where(alive, status, state.status),

@@ -40,7 +40,7 @@ def reopened(state: Result) -> Result:
     return state._replace(status=state.monitor.ending)
 
 
-def judged(xp: Any, state: Result, now: monitor.Survey, estimated: bool) -> Result:
+def judged(xp: Any, state: Result, now: monitor.Survey, has_radius: bool) -> Result:
     """The state with its verdict. It reads no large array, so `xp` may be NumPy or jax.numpy."""
     ending, rewound, size = state.status, before_streak(state), now.size
     good, streak, seen = rewound.step, state.monitor.streak, state.monitor
@@ -50,12 +50,12 @@ def judged(xp: Any, state: Result, now: monitor.Survey, estimated: bool) -> Resu
     unlucky = rate ** xp.maximum(streak - 1, 0).astype(float) < _CHANCE
     lasting = (streak > 0) & (unlucky | (good == rewound.num_skipped))
     lost, thrown = ending == Status.RADIUS_LOST, np.False_
-    if estimated:
+    if has_radius:
         jumped = size < _JUMP * resolution.reach(state.params, seen.radius)
         thrown = lost & (jumped | (values.has_risen & (size > 2 * seen.start_size)))
 
     rules = [  # the first that holds decides
-        (xp.isnan(seen.radius) & (ending == Status.NON_FINITE), Status.RADIUS_LOST, good),
+        (xp.isnan(seen.radius).any() & (ending == Status.NON_FINITE), Status.RADIUS_LOST, good),
         (ending == Status.NON_FINITE, Status.NON_FINITE, good),
         (values.unbounded, Status.UNBOUNDED, good),
         (thrown, Status.DIVERGED, good),

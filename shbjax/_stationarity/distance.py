@@ -1,7 +1,7 @@
 """The distance test of Pesme, Dieuleveut and Flammarion (arXiv 2007.00534)."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ _THRESHOLD = Setting("threshold", lambda x: (x > 0) & (x < 2), "a slope in (0, 2
 
 
 class DistanceState(NamedTuple):
+    """The state of `DistanceTest`: the parameters at the last cut, and the last check."""
+
     anchor: PyTree
     stage_steps: jax.Array
     checked_at: jax.Array
@@ -38,6 +40,8 @@ class DistanceTest:
     ratio: float = 1.5
     threshold: float = 0.6
     first_check: int = 32
+    reads_last_move: ClassVar[bool] = False
+    may_drift: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         _RATIO.check(self.ratio)

@@ -1,7 +1,7 @@
 """The default test: do the gradients add up to more or less than a random walk would?"""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ _RAISED, _STARTING, _FOLLOWING, _FOLLOWING_WITHOUT_CUTS = -1, -2, -3, -4
 
 
 class DriftState(NamedTuple):
+    """The state of `DriftTest`: the sums over its window, and the last ratio R."""
+
     gradient_sum: PyTree
     energy_sum: jax.Array
     window_steps: jax.Array
@@ -49,12 +51,14 @@ class DriftTest:
     the raise is taken back, and from then on R is that of the parameters' own moves.
     """
 
+    reads_last_move: ClassVar[bool] = False
+
     def init(self, params: PyTree) -> DriftState:
         counts = count(), count(), count()
         return DriftState(wide_zeros(params), scalar(params), *counts, scalar(params, 1))
 
     def observe(self, state: DriftState, seen: Observation) -> tuple[Any, Verdict]:
-        if seen.params is None or seen.last_move is None:
+        if seen.params is None or seen.momentum is None:
             return _by_gradients(state, seen, np.False_)
         code, steps = state.checks_done, state.window_steps + 1
         ending = (code < _STARTING) & (steps >= 2 * _shortest_window(state))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ def steps_stopped_shrinking(period: Period) -> jax.Array:
 
 
 class InnerProductState(NamedTuple):
+    """The state of `InnerProductTest`: the last gradient, and the sums of its stage."""
+
     last_gradient: PyTree
     stage_steps: jax.Array
     switched_at: jax.Array  # in the stage's steps, or -1
@@ -58,6 +60,7 @@ class InnerProductTest:
     burn_in: int | None = None
     low_momentum: float | None = 0.2
     heuristic: Callable[[Period], Any] = steps_stopped_shrinking
+    may_drift: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_count("period", self.period)

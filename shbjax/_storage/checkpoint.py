@@ -49,6 +49,8 @@ class Stored(NamedTuple):
         return backend.startswith(jax.default_backend())
 
     def fingerprint(self, name: str) -> Fingerprint:
+        if name not in self.header["digests"]:  # a kind of input that it did not have
+            return fingerprint([])
         return Fingerprint(self.header["digests"][name], self.arrays[f"low bits of {name}"])
 
 

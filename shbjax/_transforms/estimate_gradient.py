@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from shbjax._base import keys
-from shbjax._base.checks import RADIUS
 from shbjax._base.keys import KeyLike
 from shbjax._base.trees import PyTree, wide_dtype
-from shbjax._estimators.probing import Estimate
-from shbjax._estimators.value_and_grad import Estimator, Oracle, check_estimator, gives_objective
+from shbjax._estimators import resolution
+from shbjax._estimators.oracle import Oracle
+from shbjax._estimators.protocol import Estimate, Estimator, check_estimator, gives_objective
 
 _USE_THE_FUNCTION = "Compute the gradient with shbjax.value_and_grad and pass it to update instead."
 _UNSAFE_WRAPPERS = {
@@ -31,23 +31,40 @@ class _Settings(Exception):
 
 
 class EstimateGradientState(NamedTuple):
+    """The state of `estimate_gradient`. The last step's value is in the field that says what it
+    is, `objective_value` or `probe_mean`, and the other is None. `probe_radius` is the next step's.
+    """
+
     probe_count: jax.Array
     probe_key: jax.Array
-    probe_radius: jax.Array  # of the next step
+    probe_radius: jax.Array | None
     num_evaluations: jax.Array
-    evidence: jax.Array  # of the last step; see resolution.evidence
-    # The last step's value, in the field that says what it is. The other is None.
+    evidence: jax.Array  # of the last step
     objective_value: jax.Array | None
     probe_mean: jax.Array | None
 
 
-def find_link(opt_state: PyTree) -> EstimateGradientState | None:
+class StatefulEstimateState(NamedTuple):
+    """The state of `estimate_gradient` around an estimator that has a state of its own."""
+
+    link: EstimateGradientState
+    estimator_state: Any
+
+
+def _unpacked(state: Any) -> StatefulEstimateState:
+    return state if isinstance(state, StatefulEstimateState) else StatefulEstimateState(state, None)
+
+
+def find_link(opt_state: PyTree) -> StatefulEstimateState | None:
     """The state of an optimizer's `estimate_gradient` link, if it has one."""
 
     def is_link(node: Any) -> bool:
-        return isinstance(node, EstimateGradientState)
+        return isinstance(node, EstimateGradientState | StatefulEstimateState)
 
-    return next(filter(is_link, jax.tree.leaves(opt_state, is_leaf=is_link)), None)
+    links = list(filter(is_link, jax.tree.leaves(opt_state, is_leaf=is_link)))
+    if len(links) > 1:
+        raise ValueError("The optimizer has several estimate_gradient links. Keep the first link.")
+    return _unpacked(links[0]) if links else None
 
 
 def link_settings(update: Callable[..., Any], opt_state: PyTree, params: PyTree) -> Any:
@@ -62,10 +79,21 @@ def link_settings(update: Callable[..., Any], opt_state: PyTree, params: PyTree)
     )
 
 
-def _refuse_unsafe_position() -> None:
-    """Raises if optax code between the user and this link would make it silently wrong.
+def _check_handed_on(updates: PyTree, grad: PyTree) -> None:
+    """`run` gives the optimizer the estimate itself, so the link is right if that reaches it."""
+    ours, theirs = jax.tree.leaves(updates), jax.tree.leaves(grad)
+    if len(ours) != len(theirs) or any(a is not b for a, b in zip(ours, theirs, strict=True)):
+        raise ValueError(
+            "estimate_gradient replaces its input, so a link before it or a wrapper around it "
+            "would have no effect. Make it the first link of the chain, before the wrapper."
+        )
 
-    Wrappers hand their inner transformation nothing that reveals them, so read the call stack.
+
+def _refuse_unsafe_position() -> None:
+    """Raises if optax code between a user's own loop and this link would make it silently wrong.
+
+    There the input may be anything, such as optimistix's own gradient, and optax hands a link
+    nothing that shows its place. So this reads the call stack.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals["__name__"] == __name__:
@@ -96,11 +124,12 @@ def estimate_gradient(
 ) -> optax.GradientTransformationExtraArgs:
     """A first link that ignores its input and emits a gradient estimate at `params`.
 
-    `value_and_grad` does the same job and works with every wrapper; prefer it. This link raises
-    after another link, and inside any of optax's wrappers but `chain` and `inject_hyperparams`.
+    `value_and_grad` does the same job and works with every wrapper; prefer it. This link's
+    `update` raises after another link, and inside any of optax's wrappers but `chain` and
+    `inject_hyperparams`. Under `run`, it raises only if those change the gradient on its way in.
 
     Args:
-        estimator: `SPSA` or `FiniteDifference`.
+        estimator: `SPSA`, `FiniteDifference` or your own `Estimator`.
         key: A JAX key or an int. It may be the key given to other components.
         value_fn: The objective `value_fn(params)`. One given to `update`, as `run` does, wins.
         noise_key: As in `value_and_grad`.
@@ -117,49 +146,49 @@ def estimate_gradient(
     check_estimator(estimator)
     data, default_fn = keys.key_data(key), value_fn
 
-    def pack(count: Any, stored: Any, total: Any, evidence: Any, value: Any) -> Any:
-        radius = jnp.asarray(RADIUS.at(estimator.radius, count), value.dtype)
+    def pack(params: PyTree, count: Any, stored: Any, total: Any, found: Estimate, own: Any) -> Any:
+        dtype = wide_dtype(*jax.tree.leaves(params))
+        radius = resolution.radius_of(estimator, own, count, params)
+        radius = None if radius is None else jnp.asarray(radius, dtype)
+        value, evidence = jnp.asarray(found.value, dtype), jnp.asarray(found.evidence, jnp.int32)
         values = (value, None) if gives_objective(estimator) else (None, value)
-        return EstimateGradientState(count, stored, radius, total, evidence, *values)
+        link = EstimateGradientState(count, stored, radius, total, evidence, *values)
+        return link if own is None else StatefulEstimateState(link, own)
 
-    def init(params: PyTree) -> EstimateGradientState:
-        _refuse_unsafe_position()
-        count, total, evidence = (jnp.zeros((), jnp.int32) for _ in range(3))
-        value = jnp.zeros((), wide_dtype(*jax.tree.leaves(params)))
-        return pack(count, jnp.copy(data), total, evidence, value)
+    def init(params: PyTree) -> Any:
+        count, total, zero = (jnp.zeros((), jnp.int32) for _ in range(3))
+        nothing = Estimate(jnp.zeros(()), None, 0, evidence=zero)
+        return pack(params, count, jnp.copy(data), total, nothing, estimator.init(params))
 
     def update(
         updates: PyTree,
-        state: EstimateGradientState,
+        state: Any,
         params: PyTree = None,
         *,
         value_fn: Callable[..., Any] | None = None,
         data_axis: str | None = None,
         block_axis: str | None = None,
-        link_estimate: Estimate | None = None,
+        link_estimate: tuple[Estimate, Any] | None = None,
         **extra_args: Any,
-    ) -> tuple[PyTree, EstimateGradientState]:
-        _refuse_unsafe_position()
+    ) -> tuple[PyTree, Any]:
         if value_fn is _Settings:
             raise _Settings(estimator, noise_key)
-        fun = default_fn if value_fn is None else value_fn
-        if fun is None:
-            raise TypeError(
-                "estimate_gradient needs the objective: pass value_fn= to it or to update. "
-                f"If your framework does not forward it: {_USE_THE_FUNCTION}"
-            )
-        if params is None:
-            raise TypeError("estimate_gradient needs the params: update(None, state, params).")
-        oracle = Oracle(fun, estimator, False, noise_key, data_axis, block_axis)
-        found = link_estimate or oracle.checked_estimate(
-            params, (), state.probe_key, state.probe_count
-        )
-        return found.grad, pack(
-            state.probe_count + 1,
-            state.probe_key,
-            state.num_evaluations + found.evaluations,
-            found.evidence,
-            found.value.astype(state.probe_radius.dtype),
-        )
+        link, own = _unpacked(state)
+        if link_estimate is not None:
+            found, own = link_estimate
+            _check_handed_on(updates, found.grad)
+        else:
+            _refuse_unsafe_position()
+            if (fun := default_fn if value_fn is None else value_fn) is None:
+                raise TypeError(
+                    "estimate_gradient needs the objective: pass value_fn= to it or to update. "
+                    f"If your framework does not forward it: {_USE_THE_FUNCTION}"
+                )
+            if params is None:
+                raise TypeError("estimate_gradient needs the params: update(None, state, params).")
+            oracle = Oracle(fun, estimator, False, noise_key, data_axis, block_axis)
+            found, own = oracle.checked_estimate(params, (), link.probe_key, link.probe_count, own)
+        total = link.num_evaluations + found.evaluations
+        return found.grad, pack(params, link.probe_count + 1, link.probe_key, total, found, own)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -19,6 +19,8 @@ from shbjax._transforms import rounding
 
 
 class HeavyBallState(NamedTuple):
+    """The state of `heavy_ball`: its count of steps, last displacement and float32 copies."""
+
     ball_count: jax.Array
     velocity: PyTree  # the last displacement, in at least float32; None without momentum
     master: PyTree  # float32 copies of 16-bit leaves; None when not kept

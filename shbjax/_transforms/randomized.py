@@ -12,15 +12,19 @@ from shbjax._base import draws, keys
 from shbjax._base.checks import SNR, STDDEV, ScalarOrSchedule, check_floats
 from shbjax._base.keys import KeyLike, Stream, Tag
 from shbjax._base.trees import PyTree, flatten, inner, shapes_of, total_size, widen
-from shbjax._estimators.blocks import Blocks, check_blocks, weighted
+from shbjax._estimators.blocks import Blocks, check_blocks, drawn, weighted
 
 
 class BlockUpdateState(NamedTuple):
+    """The state of `block_update`: its count of steps, and its key's raw data."""
+
     mask_count: jax.Array
     mask_key: jax.Array
 
 
 class GradientNoiseState(NamedTuple):
+    """The state of `gradient_noise`: its count of steps, and its key's raw data."""
+
     noise_count: jax.Array
     noise_key: jax.Array
 
@@ -37,7 +41,7 @@ def with_distinct_keys(opt_state: PyTree) -> PyTree:
             return node
         count, data = node
         if rivals := [other[1] for other in earlier if type(other) is type(node)]:
-            own = keys.user_key(keys.stream(data, Tag.LINK, len(earlier)))
+            own = keys.stream(data, Tag.LINK, len(earlier)).key()
             shared = jnp.any(jnp.all(jnp.stack(rivals) == data[None], axis=1))
             node = type(node)(count, jnp.where(shared, jax.random.key_data(own), data))
         earlier.append(node)
@@ -51,7 +55,7 @@ def _keyed_link(
     state_type: Callable[[jax.Array, jax.Array], Any],
     key: KeyLike,
     tag: Tag,
-    transform: Callable[[list[jax.Array], Stream, str | None], list[jax.Array]],
+    transform: Callable[[PyTree, Stream, str | None], list[jax.Array]],
 ) -> optax.GradientTransformationExtraArgs:
     data = keys.key_data(key)
 
@@ -69,9 +73,8 @@ def _keyed_link(
     ) -> tuple[PyTree, Any]:
         check_floats(updates, name)
         count, stored = state
-        leaves, structure = flatten(updates)
         source = keys.stream(keys.per_device(stored, block_axis), tag, count)
-        updates = structure.unflatten(transform(leaves, source, block_axis))
+        updates = flatten(updates)[1].unflatten(transform(updates, source, block_axis))
         return updates, state_type(count + 1, stored)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -84,8 +87,8 @@ def block_update(blocks: Blocks, *, key: KeyLike) -> optax.GradientTransformatio
     coast on their momentum.
 
     Args:
-        blocks: `SingleCoordinate`, `MultiCoordinate`, `Bernoulli`, `ContiguousBlock` or
-            `RandomLeaves`.
+        blocks: `SingleCoordinate`, `MultiCoordinate`, `Bernoulli`, `ContiguousBlock`,
+            `RandomLeaves`, or your own `Blocks`.
         key: A JAX key or an int. It may be the key of `run` or of another kind of link. Two
             `block_update`s need two keys, except under `run`, which separates equal ones.
 
@@ -96,8 +99,8 @@ def block_update(blocks: Blocks, *, key: KeyLike) -> optax.GradientTransformatio
     """
     check_blocks(blocks)
 
-    def transform(leaves: list[jax.Array], source: Stream, axis: str | None) -> list[jax.Array]:
-        return weighted(leaves, blocks.draw(source, shapes_of(leaves)))
+    def transform(grads: PyTree, source: Stream, axis: str | None) -> list[jax.Array]:
+        return weighted(jax.tree.leaves(grads), drawn(blocks, source, grads))
 
     return _keyed_link("block_update", BlockUpdateState, key, Tag.MASK, transform)
 
@@ -146,8 +149,8 @@ def gradient_noise(
     setting, level = (SNR, snr_db) if stddev is None else (STDDEV, stddev)
     setting.check(level)
 
-    def transform(leaves: list[jax.Array], source: Stream, axis: str | None) -> list[jax.Array]:
-        now = setting.at(level, source.step)
+    def transform(grads: PyTree, source: Stream, axis: str | None) -> list[jax.Array]:
+        leaves, now = jax.tree.leaves(grads), setting.at(level, source.step)
         return _add_noise(leaves, source, *((None, now) if stddev is None else (now, None)), axis)
 
     return _keyed_link("gradient_noise", GradientNoiseState, key, Tag.GRADIENT_NOISE, transform)

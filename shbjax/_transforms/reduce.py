@@ -14,17 +14,18 @@ from shbjax._base.checks import (
     Setting,
     check_floats,
 )
-from shbjax._base.tracing import jit_for_tests, unchecked_floats
+from shbjax._base.tracing import unchecked_floats
 from shbjax._base.trees import PyTree
 from shbjax._stationarity import instability
-from shbjax._stationarity.drift import DriftTest
-from shbjax._stationarity.protocol import Test, count, scalar
+from shbjax._stationarity.protocol import StationarityTest, count, scalar
 from shbjax._transforms.heavy_ball import ball_initializer, momentum_step
 from shbjax._transforms.stationarity import (
     DEFAULT_TEST,
     ReduceOnStationarityState,
     check_test,
+    compiled_for_tests,
     first_time,
+    heard,
     observation,
 )
 
@@ -33,30 +34,36 @@ _LOWEST, _HIGHEST = 1e-8, 1e4  # the default bounds, as multiples of the given r
 _MAX_SKIPS = 10
 
 
-@jit_for_tests
+@compiled_for_tests
 @unchecked_floats()
 def _reduce(
-    test: Test, axis: str | None, grads: PyTree, state: Any, params: PyTree, settings: Any
+    test: StationarityTest,
+    axis: str | None,
+    grads: PyTree,
+    state: Any,
+    params: PyTree,
+    settings: Any,
 ) -> tuple[PyTree, ReduceOnStationarityState]:
     rate, next_rate, momentum, next_momentum, factor, lowest, highest = (
         jnp.asarray(x, state.rate_scale.dtype) for x in settings
     )
     step, scale = state.ball.ball_count, state.rate_scale
     seen = observation(grads, params, state.ball.velocity, scale, axis)
-    test_state, verdict = test.observe(state.test_state, seen._replace(momentum=momentum))
+    test_state, verdict = heard(test, state.test_state, seen._replace(momentum=momentum))
     scale = jnp.where(verdict.retracted, scale / 2, scale)
-    guard, cut, brake, raised = None, jnp.ones_like(scale), jnp.ones_like(scale), scale
-    if state.surge_state is not None:
+    guard, cut, brake = state.surge_state, jnp.ones_like(scale), jnp.ones_like(scale)
+    wanted = scale
+    if verdict.drifting is not None:
         guard, cut, brake = instability.observe(
             state.surge_state, seen.energy, step, scale, verdict
         )
         raised = jnp.maximum(scale, jnp.minimum(2 * scale, guard.ceiling))
+        wanted = jnp.where(verdict.drifting, raised, scale)
 
     def bounded(value: jax.Array) -> jax.Array:
         return jnp.clip(value, lowest, highest)
 
     now, alarm = bounded(rate * scale), cut > 1
-    wanted = jnp.where(verdict.drifting, raised, scale)
     wanted = jnp.where(alarm, scale / cut, jnp.where(verdict.stationary, scale * factor, wanted))
     scale = jnp.where((wanted != scale) & (rate > 0), bounded(rate * wanted) / rate, scale)
 
@@ -88,7 +95,7 @@ def reduce_on_stationarity(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule = 0.9,
     *,
-    test: Test = DEFAULT_TEST,
+    test: StationarityTest = DEFAULT_TEST,
     factor: Scalar = 0.5,
     min_learning_rate: Scalar | None = None,
     max_learning_rate: Scalar | None = None,
@@ -108,7 +115,8 @@ def reduce_on_stationarity(
     Args:
         learning_rate: The starting rate, or a schedule that the cuts multiply.
         momentum: A number in [0, 1) or a schedule. `InnerProductTest` may lower it.
-        test: `DriftTest()`, `DistanceTest()` or `InnerProductTest(period)`.
+        test: `DriftTest()`, `DistanceTest()`, `InnerProductTest(period)` or your own
+            `StationarityTest`.
         factor: In (0, 1]. With 1, the test only detects.
         min_learning_rate: The floor. By default, 1e-8 times the given rate.
         max_learning_rate: The cap. By default, 1e4 times the given rate; pass the starting rate
@@ -160,7 +168,7 @@ def reduce_on_stationarity(
             rate_scale=scalar(params, 1),
             momentum_limit=scalar(params, 1),
             test_state=test.init(params),
-            surge_state=instability.init(params) if isinstance(test, DriftTest) else None,
+            surge_state=instability.init(params) if getattr(test, "may_drift", True) else None,
             ball=init_ball(params),
         )
 

@@ -1,21 +1,28 @@
 """The states of the transformations that run a stationarity test, and the steps they share."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from shbjax._base.staging import Trace
+from shbjax._base.tracing import is_traced
 from shbjax._base.trees import PyTree, inner, widen
 from shbjax._stationarity.drift import DriftTest
-from shbjax._stationarity.protocol import Observation, Test
+from shbjax._stationarity.protocol import Observation, StationarityTest, Verdict
 from shbjax._stationarity.surge import SurgeState
 from shbjax._transforms.heavy_ball import HeavyBallState
 
+T = TypeVar("T")
 DEFAULT_TEST = DriftTest()
 
 
 class ReduceOnStationarityState(NamedTuple):
+    """The state of `reduce_on_stationarity`, whose docs name the fields to read."""
+
     learning_rate: jax.Array  # of the next step, as is the momentum
     momentum: jax.Array
     statistic: jax.Array
@@ -31,6 +38,8 @@ class ReduceOnStationarityState(NamedTuple):
 
 
 class WatchState(NamedTuple):
+    """The state of `watch_stationarity`. The optimizer's own is `watched_state`."""
+
     watch_count: jax.Array
     statistic: jax.Array
     stationary_at: jax.Array
@@ -40,11 +49,44 @@ class WatchState(NamedTuple):
 
 
 def check_test(test: Any) -> None:
-    if isinstance(test, type) or not isinstance(test, Test):
+    if isinstance(test, type) or not isinstance(test, StationarityTest):
         raise TypeError(
-            f"test must be an instance of DriftTest, DistanceTest or InnerProductTest, "
-            f"not {test!r}."
+            f"test must be an instance of DriftTest, DistanceTest, InnerProductTest or another "
+            f"class with init and observe, not {test!r}."
         )
+
+
+def compiled_for_tests(fun: Callable[..., T]) -> Callable[..., T]:
+    """Compiles `fun(test, axis, ...)` for eager calls, and remembers its trace where that is safe.
+
+    A test's settings may be tracers, and a user's functions or classes may have changed.
+    """
+    compiled = jax.jit(fun, static_argnums=(0, 1), inline=True)
+
+    def call(test: Any, axis: str | None, *args: Any) -> T:
+        ours = type(test).__module__.startswith("shbjax.")
+        if ours and (
+            not is_traced() or all(isinstance(x, int | float) for x in vars(test).values())
+        ):
+            return compiled(test, axis, *args)
+        if is_traced():
+            return fun(test, axis, *args)
+        return Trace(functools.partial(fun, test, axis), *args).as_one_call(*args)
+
+    return call
+
+
+def heard(test: StationarityTest, state: Any, seen: Observation) -> tuple[Any, Verdict]:
+    """The test's next state and verdict, in the types that a loop needs."""
+    answer = test.observe(state, seen)
+    if type(answer) is not tuple or len(answer) != 2 or not isinstance(answer[1], Verdict):
+        raise TypeError(f"{type(test).__name__}.observe must return (state, shbjax.Verdict(...)).")
+    state, verdict = answer
+    return state, verdict._replace(
+        statistic=jnp.asarray(verdict.statistic, seen.energy.dtype),
+        stationary=jnp.asarray(verdict.stationary, bool),
+        energy=seen.energy if verdict.energy is None else verdict.energy,
+    )
 
 
 def observation(grads: PyTree, params: PyTree, last_move: PyTree, like: Any, axis: Any) -> Any:

@@ -7,22 +7,23 @@ import jax.numpy as jnp
 import optax
 
 from shbjax._base.checks import check_floats
-from shbjax._base.tracing import jit_for_tests, unchecked_floats
+from shbjax._base.tracing import unchecked_floats
 from shbjax._base.trees import PyTree, wide_zeros, widen
-from shbjax._stationarity.inner_product import InnerProductTest
-from shbjax._stationarity.protocol import Test, count, scalar
+from shbjax._stationarity.protocol import StationarityTest, count, scalar
 from shbjax._transforms.estimate_gradient import find_link
 from shbjax._transforms.stationarity import (
     DEFAULT_TEST,
     WatchState,
     check_test,
+    compiled_for_tests,
     first_time,
+    heard,
     observation,
 )
 
 
 def watch_stationarity(
-    optimizer: optax.GradientTransformation, test: Test = DEFAULT_TEST
+    optimizer: optax.GradientTransformation, test: StationarityTest = DEFAULT_TEST
 ) -> optax.GradientTransformationExtraArgs:
     """Runs a test beside any optimizer, and changes nothing that it does.
 
@@ -50,7 +51,7 @@ def watch_stationarity(
                 "The test would see the placeholder, not the estimate. "
                 "Chain estimate_gradient before watch_stationarity."
             )
-        moves = wide_zeros(params) if isinstance(test, InnerProductTest) else None
+        moves = wide_zeros(params) if getattr(test, "reads_last_move", True) else None
         return WatchState(count(), scalar(params), count(-1), moves, test.init(params), inner_state)
 
     def update(
@@ -64,13 +65,18 @@ def watch_stationarity(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-@jit_for_tests
+@compiled_for_tests
 @unchecked_floats()
 def _watch(
-    test: Test, axis: str | None, grads: PyTree, state: WatchState, params: PyTree, moves: PyTree
+    test: StationarityTest,
+    axis: str | None,
+    grads: PyTree,
+    state: WatchState,
+    params: PyTree,
+    moves: PyTree,
 ) -> WatchState:
     seen = observation(grads, params, state.last_move, state.statistic, axis)
-    test_state, verdict = test.observe(state.test_state, seen)
+    test_state, verdict = heard(test, state.test_state, seen)
     steps, kept = optax.safe_increment(state.watch_count), None
     if state.last_move is not None:
         kept = jax.tree.map(lambda move: jnp.nan_to_num(widen(move), posinf=0, neginf=0), moves)

@@ -49,7 +49,7 @@ class Problem:
 
 
 def start_key(key: KeyLike) -> jax.Array:
-    return keys.user_key(keys.stream(keys.key_data(key), keys.Tag.START, 0))
+    return keys.stream(keys.key_data(key), keys.Tag.START, 0).key()
 
 
 def check_shape(array: Any, shape: tuple[int, ...], name: str) -> None:

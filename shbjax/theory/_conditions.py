@@ -4,12 +4,25 @@ import dataclasses
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import jax
+
 from shbjax._base.checks import MOMENTUM, check_choice, check_count
 from shbjax._base.display import html_table
-from shbjax._estimators.blocks import Bernoulli, Blocks, check_blocks
+from shbjax._estimators.blocks import (
+    Bernoulli,
+    Blocks,
+    ContiguousBlock,
+    MultiCoordinate,
+    RandomLeaves,
+    SingleCoordinate,
+    check_blocks,
+)
+from shbjax._estimators.probing import Probing
+from shbjax._estimators.protocol import Estimator, check_estimator
 from shbjax._estimators.stencils import make_stencil
-from shbjax._estimators.value_and_grad import Estimator, check_estimator
 from shbjax.schedules import PowerDecay
+
+_PAPERS_BLOCKS = SingleCoordinate, MultiCoordinate, Bernoulli, ContiguousBlock, RandomLeaves
 
 
 class Condition(NamedTuple):
@@ -67,7 +80,7 @@ def _exact(power: Any) -> Fraction:
 def _power(name: str, setting: Any) -> Fraction:
     if isinstance(setting, PowerDecay):
         return _exact(setting.power)
-    if callable(setting):
+    if callable(setting) or not jax.tree_util.all_leaves([setting]):
         raise TypeError(f"{name} must be a number or a shbjax.schedules.power_decay to be checked.")
     return Fraction(0)
 
@@ -118,6 +131,11 @@ def check(
     MOMENTUM.check(momentum)
     p, delta = _power("learning_rate", learning_rate), max(_exact(noise_power), Fraction(0))
     gammas = [] if bias_power is None else [_exact(bias_power)]
+    if not isinstance(estimator, Probing | None):
+        raise TypeError(
+            "The theorems know SPSA and FiniteDifference. Describe another estimator by "
+            "bias_power and noise_power."
+        )
     if estimator is not None:
         q = _power("The radius", estimator.radius)
         order = make_stencil(estimator.stencil, estimator.order).order
@@ -138,6 +156,8 @@ def check(
     chosen = [each for each in (blocks, estimator and estimator.blocks) if each is not None]
     for each in chosen:
         check_blocks(each)
+        if not isinstance(each, _PAPERS_BLOCKS):
+            raise TypeError(f"Theorem 8 does not cover {type(each).__name__}. Leave blocks out.")
     if chosen:
         powers = [_power("The rate", each.rate) for each in chosen if isinstance(each, Bernoulli)]
         reason = "each coordinate's chance must stay above some positive number, and at most 1"

@@ -1,5 +1,6 @@
 """An oracle's bias and variance by Monte Carlo, beside Lemma 4."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ def block_variance(blocks: Blocks | None, mean: PyTree, variance: float, step: i
     """Lemma 4: `E|h - mean|**2` after a block update, given its value `variance` before.
 
     It is `e * |mean|**2 + (1 + e) * variance`, where e is the variance of one coordinate's weight.
-    For `MultiCoordinate(N)` e is `(d - 1) / N`; the paper misprints it as `d - 1`.
+    For `MultiCoordinate(N)` e is `(d - 1) / N`; the paper misprints it as `d - 1`. For a rule of
+    your own, which the lemma does not cover, it is NaN.
 
     >>> shbjax.theory.block_variance(shbjax.Bernoulli(0.5), jnp.ones(3), 1.0)
     5.0
@@ -41,6 +43,7 @@ def block_variance(blocks: Blocks | None, mean: PyTree, variance: float, step: i
             excess = len(shapes) / count - 1
         case _:
             options.check_blocks(blocks)
+            excess = math.nan
     return excess * float(inner(mean, mean)) + (1 + excess) * variance
 
 
@@ -85,11 +88,11 @@ def measure_oracle(
 
     def draw(number: jax.Array) -> list[list[jax.Array]]:
         """One gradient's error, before and after the block update."""
-        drawn = oracle(keys.user_key(keys.stream(data, Tag.BATCH, number)))
+        drawn = oracle(keys.stream(data, Tag.BATCH, number).key())
         check_same_shapes(drawn, gradient)
         full = [h.astype(g.dtype) for h, g in zip(jax.tree.leaves(drawn), truth, strict=True)]
         source = keys.stream(data, Tag.MASK, 0, number)  # a scheduled rate is read at step 0
-        masked = options.weighted(full, blocks and blocks.draw(source, shapes_of(full)))
+        masked = options.weighted(full, options.drawn(blocks, source, drawn))
         return [jax.tree.map(jnp.subtract, h, truth) for h in (full, masked)]
 
     def add(sums: Any, number: jax.Array) -> tuple[Any, list[jax.Array]]:

@@ -1,0 +1,1 @@
+"""Layer 2: where the batches of a run come from."""
