@@ -81,7 +81,7 @@ def test_large_batches_are_held_a_few_at_a_time():
     def loader():
         for number in range(12):
             fetched.append(number)
-            yield np.full(2**20, number, np.float32)
+            yield np.full(2**22, number, np.float32)
 
     def fun(x, batch):
         jax.debug.callback(lambda number: ahead.append(len(fetched) - number), batch[0])

@@ -25,7 +25,7 @@ LOW_MEMORY = LEAN_SCHEDULE | {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 }
 _SMALL_ON_CPU, _SMALL_ELSEWHERE = 2**10, 2**22
-_LONG_ROW = 32
+_LONG_ROW, _ALIGNMENT = 32, 64
 
 
 def on_cpu() -> bool:
@@ -51,7 +51,7 @@ def stored(tree: T) -> T:
 def materialize(make: Any) -> Any:
     """`stored(make())`, also on the CPU of jax 0.10, which fuses across barriers but not branches.
 
-    Without it, each coordinate would hash its random word anew (main_job.py, training.py).
+    Without it, each coordinate would hash its random word anew (main_job.py).
     """
     traced = jax.jit(make)
     return lax.platform_dependent(
@@ -81,6 +81,13 @@ def separate_sum(left: Any, right: Any) -> Any:
     XLA folds each sum into its consumer, but would write a shared one out (interfaces.py, sweep).
     """
     return optax.apply_updates(*jax.tree.map(jnp.negative, (left, right)))
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that the CPU backend takes as an argument without a copy (training.py, loader)."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def merged_by_shape(arrays: Iterable[jax.Array], combine: Any = jnp.add) -> list[jax.Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from shbjax._base.checks import check_count, numeric, representable
 from shbjax._base.keys import KeyLike
 from shbjax._base.tracing import is_traced, manual_axes
 from shbjax._base.trees import PyTree, flatten
-from shbjax._base.xla import materialize
-from shbjax._data.shuffle import rows_of_step
+from shbjax._data.shuffle import rows_of_steps
 
 _MAX_ROWS = 2**31 - 1
 
@@ -41,19 +40,32 @@ class Batches:
 
     def batch(self, key: KeyLike, step: Any = 0) -> PyTree:
         """The batch that a run with this key has at this step."""
-        data = jnp.asarray(keys.key_data(key))
-        rows = _rows(data, step, self.batch_size, self.num_rows)
-        leaves, structure = flatten(self.arrays)
-        pairs = zip(leaves, self.row_axes, strict=True)
-        return structure.unflatten(_taken(array, rows, axes) for array, axes in pairs)
+        return self.order(keys.key_data(key), step, 1).batch(key, step)
+
+    def order(self, data: Any, first: Any, count: int) -> "Order":
+        steps = jnp.asarray(first, jnp.int32) + np.arange(count, dtype=np.int32)
+        rows = rows_of_steps(jnp.asarray(data), steps, self.batch_size, self.num_rows)
+        return Order(self, rows, steps[0])
 
     def __repr__(self) -> str:
         return f"Batches({self.batch_size} of {self.num_rows:,} rows)"
 
 
-@jax.jit(static_argnums=(2, 3))
-def _rows(data: jax.Array, step: Any, count: int, size: int) -> jax.Array:
-    return materialize(lambda: rows_of_step(data, step, count, size))
+class Order(NamedTuple):
+    """The rows of the steps from `first` on."""
+
+    data: Batches
+    rows: jax.Array
+    first: jax.Array
+
+    def batch(self, key: Any, step: Any) -> PyTree:
+        place = jnp.asarray(step, jnp.int32) - self.first
+        rows = jax.lax.dynamic_index_in_dim(
+            self.rows, place, 0, False, allow_negative_indices=False
+        )
+        leaves, structure = flatten(self.data.arrays)
+        pairs = zip(leaves, self.data.row_axes, strict=True)
+        return structure.unflatten(_taken(array, rows, axes) for array, axes in pairs)
 
 
 def _row_axes(array: Any, batch_size: int) -> tuple[str, ...]:

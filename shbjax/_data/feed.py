@@ -11,9 +11,10 @@ import numpy as np
 
 from shbjax._base.checks import numeric, representable
 from shbjax._base.trees import PyTree, flatten
+from shbjax._base.xla import aligned_zeros
 
 #: A stack holds at most this many batches and, unless it is one batch, this many bytes.
-_MOST_BATCHES, _MOST_BYTES = 256, 2**22
+_MOST_BATCHES, _MOST_BYTES = 256, 2**24
 #: Fetching stops after this long, so that a slow loader holds up neither saving nor Ctrl-C.
 _SECONDS = 0.25
 
@@ -38,7 +39,7 @@ class _Stack:
         self.structure, self.types = structure, [(x.shape, x.dtype) for x in leaves]
         size = max(sum(x.nbytes for x in leaves), 1)
         self.room = int(np.clip(_MOST_BYTES // size, 1, _MOST_BATCHES))
-        self.columns = [np.zeros((self.room, *x.shape), x.dtype) for x in leaves]
+        self.columns = [aligned_zeros((self.room, *x.shape), x.dtype) for x in leaves]
 
     def takes(self, structure: Any, leaves: list[np.ndarray]) -> bool:
         return structure == self.structure and [(x.shape, x.dtype) for x in leaves] == self.types

@@ -10,9 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shbjax._base.tracing import varying_as
+
 #: Two rows keep their distance if every round treats them alike. With this many rounds beyond the
 #: bits of a row's number, that befalls a given pair under 1/256 as often as chance does.
 _SPARE_ROUNDS = 8
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
 def _hashed(word: Any) -> jax.Array:
@@ -38,17 +41,22 @@ def _first_place(step: Any, count: int, size: np.uint32) -> tuple[Any, Any]:
     return epoch, place
 
 
-@jax.jit(static_argnums=(2, 3), inline=True)
-def rows_of_step(data: jax.Array, step: Any, count: int, size: int) -> jax.Array:
-    """The `count` rows, out of `size`, that follow those of the earlier steps."""
+@jax.jit(static_argnums=(2, 3))
+def rows_of_steps(data: jax.Array, steps: jax.Array, count: int, size: int) -> jax.Array:
+    """For each step, the `count` rows out of `size` that follow those of the earlier steps."""
     rows = np.uint32(size)
-    epoch, first = _first_place(jnp.asarray(step).astype(jnp.uint32), count, rows)
-    epoch, row = _carried(epoch, first + jnp.arange(count, dtype=jnp.uint32), rows)
-    seed = _hashed(_hashed(_hashed(~data[0]) + data[1]) + epoch)
-    for turn in range(size.bit_length() + _SPARE_ROUNDS):
-        word = _hashed(seed + np.uint32(0x9E3779B9 * (turn + 1) % 2**32))
-        mirror = word % rows
+    epoch, first = _first_place(steps.astype(jnp.uint32)[:, None], count, rows)
+    later, row = _carried(np.uint32(0), first + np.arange(count, dtype=np.uint32)[None], rows)
+    # A step's rows lie in its first epoch or the next. Each round of each has a mirror and a hash.
+    seeds = _hashed(_hashed(_hashed(~data[0]) + data[1]) + jnp.stack([epoch, epoch + 1]))
+    turns = np.arange(1, size.bit_length() + _SPARE_ROUNDS + 1, dtype=np.uint32) * _GOLDEN_RATIO
+    words = _hashed(seeds[None] + turns[:, None, None, None])
+
+    def swap_or_not(row: jax.Array, keys: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        mirror, word = (jnp.where(later == 1, key[1], key[0]) for key in keys)
         partner = jnp.where(row > mirror, mirror + rows - row, mirror - row)
-        swaps = _hashed(jnp.maximum(row, partner) ^ word) >> 31 == 1
-        row = jnp.where(swaps, partner, row)
-    return row.astype(jnp.int32)
+        swaps = (jnp.maximum(row, partner) + word) * (word | 1) >> 31 == 1
+        return jnp.where(swaps, partner, row), None
+
+    row = varying_as(row, words)
+    return jax.lax.scan(swap_or_not, row, (words % rows, _hashed(words)))[0].astype(jnp.int32)

@@ -22,6 +22,10 @@ from shbjax._run.plan import Plan
 _MAX_ROWS, _MAX_ROW_BYTES = 2**15, 2**20
 #: Up to this size, a second copy of the state is worth a faster step.
 _SMALL_STATE_BYTES = 2**27
+#: Beside frozen leaves this many times as large, the guard costs too little to be worth a copy.
+_MOSTLY_FROZEN = 10
+#: The shortest and the longest chunk, and how much state makes it a second long.
+_SECONDS, _BYTES_A_SECOND = (0.25, 1.5), 2**24
 #: How many steps are tried, and then dropped, to learn why a run has not moved.
 _TRIAL_STEPS = 16
 
@@ -40,10 +44,9 @@ class Compiled:
         self, plan: Plan, state: Result, inputs: Inputs, shardings: Any, donate: bool
     ) -> None:
         like = jax.tree.map(placement.abstract, (state, inputs))
-        self._trace = functools.cache(
-            lambda guarded: loop.trace_step(plan, *like, guarded=guarded, lanes=False)
-        )
-        small = not donate and _bytes(state) <= _SMALL_STATE_BYTES
+        self._trace = functools.cache(lambda guarded: loop.trace_step(plan, *like, guarded=guarded))
+        size = _bytes(state)
+        small = not donate and _bytes(inputs.frozen) / _MOSTLY_FROZEN <= size <= _SMALL_STATE_BYTES
         first = self._trace(not small)
         self.speculative = small and not first.calls_out
         #: A callback may raise halfway, and then the state before the chunk must still be there.
@@ -52,7 +55,7 @@ class Compiled:
         num_rows = int(np.clip(_MAX_ROW_BYTES // _bytes(self.row), 1, _MAX_ROWS))
         self.longest = min(num_rows * plan.record_every, 2**31 - 1)
         # A speculative chunk first copies the state, so a large one needs longer to repay that.
-        self.seconds = max(0.25, 1.5 * self.speculative * _bytes(state) / _SMALL_STATE_BYTES)
+        self.seconds = float(np.clip(self.speculative * size / _BYTES_A_SECOND, *_SECONDS))
         self._loop = loop.Loop(plan.record_every, num_rows, plan.stop is not None, guarded=True)
         self._shardings = shardings
         self._has_radius = plan.has_radius(state)

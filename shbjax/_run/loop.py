@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from shbjax._base import keys
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import any_lane, manual_axes, varying_as
 from shbjax._base.trees import PyTree
+from shbjax._data.batches import Batches, Order
 from shbjax._drivers.result import Result, Status, without_states
 from shbjax._run import monitor, verdict
 from shbjax._run.budget import Length
@@ -24,12 +26,23 @@ from shbjax._transforms.randomized import with_distinct_keys
 _COUNTERS = "step", "num_evaluations", "status", "blind_steps"
 #: Since the loop needs the hash, XLA takes it first, and keeps no copy of the start for it.
 _GUARDS_COUNTERS = "num_skipped", "streak", "streak_evaluations", "mends", "pull", "start_hash"
+#: Shuffling for one step at a time would add a fifth to the step of a small model.
+_ROWS_AHEAD = 2**12
 Step = Callable[[Result, Any, jax.Array], tuple[Any, ...]]
 
 
-def trace_step(plan: Plan, state: Result, inputs: Inputs, *, guarded: bool, lanes: bool) -> Trace:
-    """The step as it is now. With `lanes` it may be under `vmap`."""
-    step = functools.partial(take_step, plan, guarded, lanes)
+def _drawn_ahead(data: Batches, key: Any, axis: str | None, first: Any) -> Order:
+    return data.order(keys.per_device(key, axis), first, max(_ROWS_AHEAD // data.batch_size, 1))
+
+
+def trace_step(plan: Plan, state: Result, inputs: Inputs, *, guarded: bool) -> Trace:
+    """The step of a direct call, as it is now."""
+    if isinstance(inputs.data, Batches):
+        order = jax.eval_shape(
+            lambda data, key: _drawn_ahead(data, key, None, 0), inputs.data, state.key
+        )
+        inputs = inputs._replace(data=order._replace(data=inputs.data))
+    step = functools.partial(take_step, plan, guarded, False)
     return Trace(step, state, inputs, jax.ShapeDtypeStruct((), np.int32))
 
 
@@ -40,6 +53,7 @@ class Loop(NamedTuple):
     num_rows: int
     stops: bool
     guarded: bool
+    data_axis: str | None = None
 
     def _someone_is_running(self, status: jax.Array) -> Any:
         running = any_lane(status == Status.HEALTHY)
@@ -50,7 +64,7 @@ class Loop(NamedTuple):
         return lax.pmax(running.astype(jnp.int32), axes) > 0 if self.stops else True
 
     def advance(
-        self, step: Step, row: PyTree, state: Result, args: Any, count: Any, start: Any
+        self, step: Step, row: PyTree, state: Result, inputs: Inputs, count: Any, start: Any
     ) -> tuple[Result, dict[str, PyTree]]:
         """Takes up to `count` steps. Returns the state, and history with a spare last row."""
         every, spare = self.record_every, self.num_rows
@@ -62,10 +76,10 @@ class Loop(NamedTuple):
         names = _COUNTERS + _GUARDS_COUNTERS * self.guarded
         pack, unpack = (functools.partial(f, names=names) for f in (_packed, _unpacked))
 
-        def body(carry: tuple[jax.Array, Any, PyTree]) -> tuple[jax.Array, Any, PyTree]:
+        def body(inputs: Inputs, carry: Any) -> tuple[jax.Array, Any, PyTree]:
             done, before, rows = carry
             now = start + done
-            after, row, _ = step(unpack(before), args, now)
+            after, row, _ = step(unpack(before), inputs, now)
             index = done
             if every > 1:
                 index = jnp.where(now % every == 0, now // every - first_row(start, every), spare)
@@ -77,13 +91,20 @@ class Loop(NamedTuple):
 
             return done + 1, pack(after), jax.tree.map(write, rows, row)
 
-        _, packed, rows = lax.while_loop(
-            lambda carry: (
-                (carry[0] < count) & self._someone_is_running(carry[1].step[names.index("status")])
-            ),
-            body,
-            (jnp.int32(0), pack(state), rows),
-        )
+        def up_to(end: Any, advance: Callable[[Any], Any], carry: Any) -> Any:
+            def goes_on(carry: Any) -> Any:
+                status = carry[1].step[names.index("status")]
+                return (carry[0] < end) & self._someone_is_running(status)
+
+            return lax.while_loop(goes_on, advance, carry)
+
+        def block(carry: Any) -> Any:
+            order = _drawn_ahead(inputs.data, state.key, self.data_axis, start + carry[0])
+            end = carry[0] + jnp.minimum(count - carry[0], len(order.rows))
+            return up_to(end, functools.partial(body, inputs._replace(data=order)), carry)
+
+        each = block if isinstance(inputs.data, Batches) else functools.partial(body, inputs)
+        _, packed, rows = up_to(count, each, (jnp.int32(0), pack(state), rows))
         return unpack(packed), rows
 
 
@@ -111,11 +132,20 @@ def run_traced(
     """A whole run inside the caller's program, from step `first`. It records only new rows."""
     start = state.step
 
-    def step(state: Result, now: jax.Array) -> Any:  # `args` need not be arrays here
-        return take_step(plan, True, True, state, inputs, now)
+    def step(
+        state: Result, order: Order | None, now: jax.Array
+    ) -> Any:  # `args` need not be arrays
+        data = order and order._replace(data=inputs.data)
+        return take_step(plan, True, True, state, inputs._replace(data=data), now)
+
+    def bare(order: Order | None) -> Any:
+        return order and order._replace(data=None)  # type: ignore[arg-type]
+
+    axis = plan.oracle.data_axis
+    order = None if inputs.data is None else _drawn_ahead(inputs.data, state.key, axis, start)
 
     while True:  # under shard_map, until the state's types are those that a step gives it
-        traced = Trace(step, state, start)
+        traced = Trace(step, state, bare(order), start)
         before, state = state, varying_as(state, traced.output[0])
         if all(a is b for a, b in zip(*map(jax.tree.leaves, (before, state)), strict=True)):
             break
@@ -123,9 +153,14 @@ def run_traced(
     num_steps, most = length.steps(plan, facts, state, inputs, first)
     offset = first % every if isinstance(first, int) else 0
     num_rows = first_row(offset + most, every) - (offset > 0)
-    loop = Loop(every, num_rows, plan.stop is not None, guarded=True)
+    loop = Loop(every, num_rows, plan.stop is not None, True, axis)
     state, rows = loop.advance(
-        lambda state, _, now: traced(state, now), row, state, (), num_steps, start
+        lambda state, given, now: traced(state, bare(given.data), now),
+        row,
+        state,
+        inputs,
+        num_steps,
+        start,
     )
     rest, large = without_states(state)
     rest = _judged(rest, plan.has_radius(state), plan.oracle.block_axis)

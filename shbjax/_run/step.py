@@ -97,7 +97,8 @@ def _conclude(
     usable &= value is None or jnp.isfinite(value)
     usable &= _is_sound(carried, before[1:], [x for x in (kind.block_axis, kind.data_axis) if x])
     bad_gradient: Any = np.False_
-    if kind.is_random and found.steepest is None:
+    checks_gradient = kind.is_random and found.steepest is None
+    if checks_gradient and kind.guarded:
         bad_gradient = anywhere(resolution.fault(found.grad)) != resolution.NONE
         # One that lasts is handed on in the end, since the optimizer may be made to mend it.
         usable &= ~bad_gradient | (seen.streak == MAX_SKIPS) | (seen.mends > 0)
@@ -110,6 +111,10 @@ def _conclude(
         updates = structure.unflatten(x if i is None else kept[i] for x, i in pairs)
     updates = jax.tree.map(lambda x: xla.stored(x) if is_narrow(x) else x, updates)
     params = apply_updates(state.params, updates, key=state.key, step=step)
+    if checks_gradient and not kind.guarded:  # with no pass of its own, and even if it is hidden
+        params = jax.tree.map(
+            lambda x, g: jnp.where(jnp.isfinite(g), x, np.nan), params, found.grad
+        )
 
     fault: Any = np.int32(resolution.NONE)
     if kind.guarded:
