@@ -36,12 +36,22 @@ def _values_of(runs: Result) -> np.ndarray:
     )
 
 
+def _measured(values: np.ndarray) -> np.ndarray:
+    """The columns to draw. A metric such as `validate`'s is NaN in all runs between its turns."""
+    seen = np.flatnonzero(~np.isnan(values).all(axis=0))
+    if len(seen) < 2:
+        return np.arange(values.shape[1])
+    period = np.diff(seen).max()
+    return np.concatenate([seen, np.arange(seen[-1] + period, values.shape[1], period)])
+
+
 def _curves(runs: Any, steps: Any, minimum: float | None, ax: Any) -> tuple[Any, Any, Any]:
     """The steps, a row of values for each run (NaN once it has failed), and which failed."""
     name, failed = "value", None
     if isinstance(runs, Result):
         name = "objective" if "value" in runs.history else "mean of probes"
-        steps, failed = np.atleast_2d(runs.history["step"])[0], np.ravel(runs.diverged_at) >= 0
+        steps = runs.history["step"] if steps is None else steps
+        failed = np.ravel(runs.diverged_at) >= 0
         runs = _values_of(runs)
     values = np.atleast_2d(np.array(runs, np.float64)) - (minimum or 0)
     if values.ndim != 2:
@@ -50,13 +60,16 @@ def _curves(runs: Any, steps: Any, minimum: float | None, ax: Any) -> tuple[Any,
             "point first, as in jax.tree.map(lambda x: x[i], results)."
         )
     values[~np.isfinite(values)] = np.nan
+    steps = np.arange(values.shape[1]) if steps is None else np.atleast_2d(steps).max(axis=0)
     if failed is None:
+        kept = _measured(values)
+        steps, values = steps[kept], values[:, kept]
         failed = np.isnan(values[:, -1])
     ax.set_xlabel("step")
     ax.set_ylabel(name if minimum is None else f"{name} minus minimum")
     if minimum is not None:
         ax.set_yscale("log")
-    return np.arange(values.shape[1]) if steps is None else np.asarray(steps), values, failed
+    return steps, values, failed
 
 
 def _finish(ax: Any, line: Any, label: Any, steps: Any, values: Any, failed: Any) -> Any:
@@ -86,8 +99,10 @@ def band(
 
     Args:
         runs: A `Result` with a seed axis, or values of shape `(seed, step)`, NaN after divergence.
+            Steps at which no run has a value, between validations, are left out.
         ax: The axes to draw on; by default, new ones.
-        steps: The steps of plain values.
+        steps: The horizontal axis, such as `history["evaluations"]`. With a seed axis, the largest
+            of each column.
         minimum: Subtract this, and use a logarithmic scale.
         between: The band's quantiles. Diverged runs count as the worst.
         label: For the legend, which also counts the diverged runs.

@@ -239,3 +239,9 @@ def link_update(**options):
 def test_bad_input_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_many_eager_probes_equal_the_compiled_ones():
+    g = shbjax.value_and_grad(lambda x: jnp.sum(x**2), shbjax.SPSA(0.1, num_probes=150))
+    eager, compiled = (f(jnp.arange(3.0), key=0)[1] for f in (g, jax.jit(g)))
+    np.testing.assert_allclose(eager, compiled, atol=1e-4)

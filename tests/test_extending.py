@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,8 @@ def test_an_estimators_state_is_threaded_as_in_a_loop_of_ones_own():
     result = go(5, fun=bowl, sample=None, optimizer=optax.sgd(0.01), estimator=OnePoint())
     np.testing.assert_allclose(result.params["a"], x["a"], atol=1e-6)
     assert np.isclose(result.estimator_state["last"], state["last"])
+    with_aux = shbjax.value_and_grad(lambda x: (x * x, x), OnePoint(), has_aux=True)
+    assert with_aux(3.0, key=0, state=state)[0][1] == 3
     with pytest.raises(TypeError, match="has a state"):
         g(x, key=0)
 
@@ -212,6 +215,11 @@ def test_mistakes_are_named():
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             go(None, budget=5, estimator=estimator)
+    swapped = SimpleNamespace(init=lambda _: 0, observe=lambda *_: (0, shbjax.Verdict(True, 0.5)))
+    with pytest.raises(TypeError, match="The order is"):
+        go(1, optimizer=reduce_on_stationarity(0.1, test=swapped))
+    with pytest.raises(ValueError, match="must broadcast"):
+        go(1, estimator=SPSA(0.1, blocks=SimpleNamespace(draw=lambda *_: jnp.ones(3))))
 
 
 @pytest.mark.parametrize(

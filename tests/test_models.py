@@ -92,6 +92,25 @@ def test_it_learns_and_resumes(job, method, tmp_path):
         np.testing.assert_allclose(mean, X.mean(0) @ start["body"]["kernel"], atol=0.15)
 
 
+def test_an_nnx_module_keeps_its_state_or_is_refused():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # flax 0.12.12 lags jax 0.12.2
+    model = nnx.Sequential(nnx.BatchNorm(4, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def fun(params, rest):
+        module = nnx.merge(graph, params, rest, copy=True)
+        return (module(X) != 0).mean(), nnx.split(module, nnx.Param, ...)[2]
+
+    options = {"optimizer": optax.sgd(0.0), "num_steps": 3, "key": 0}
+    weights = jax.tree.map_with_path(lambda path, _: "scale" in str(path), model)
+    with pytest.raises(ValueError, match="in place"):
+        shbjax.run(lambda module: module(X).mean(), params=model, trainable=weights, **options)
+    result = shbjax.run(fun, params=params, model_state=rest, **options)
+    np.testing.assert_allclose(result.values, [(model(X) != 0).mean() for _ in range(3)], 1e-6)
+    trained = nnx.merge(graph, result.params, result.model_state)
+    np.testing.assert_allclose(trained.layers[0].mean[...], model.layers[0].mean[...], 1e-5)
+
+
 def test_a_killed_process_resumes_exactly(tmp_path):
     path, code = tmp_path / "run.npz", "import sys, test_models as t; "
     code += "t.train('flax_job', 'spsa', 10**7, checkpoint=sys.argv[1], checkpoint_every=0)"

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from matplotlib.figure import Figure
 from support import Counter, assert_mean, bowl, estimates
 
 import shbjax
@@ -52,6 +53,34 @@ def test_frozen_leaves_in_sweeps_and_checkpoints(tmp_path):
         assert "result.params[1]" in file and "result.params[0]" not in file
     with pytest.raises(shbjax.CheckpointError, match="frozen leaves"):
         go(0, 2, checkpoint=path)
+
+
+def test_leaves_thaw_only_on_purpose(drive):
+    def go(start, **options):
+        return run(bowl, optax.sgd(0.5), start, num_steps=1, key=0, **options)
+
+    first = go([jnp.zeros(()), jnp.zeros(())], trainable=[True, False])
+    with pytest.raises(ValueError, match="same trainable"):
+        drive(go)(first)
+    assert go(go(first, trainable=True)).params == [1, 1]
+
+
+def test_seeds_that_stop_apart_share_an_axis_and_plot_their_validations():
+    def go(key):
+        options = {"validate": bowl, "validate_every": 4, "record_final": True, "num_steps": 14}
+        level = jax.random.uniform(key) if stops else 2
+        return run(bowl, optax.sgd(0.1), 0.0, key=key, stop=lambda x, _: x > level, **options)
+
+    stops = True
+    found = shbjax.sweep(go, range(4))
+    assert len(set(found.step)) > 1 and (found.history["step"] == np.arange(15)).all()
+    np.testing.assert_allclose(found.values[:, -1], (found.params - 1) ** 2, rtol=1e-5)
+    stops = False
+    found = shbjax.sweep(go, range(4))
+    ax = shbjax.plot.band(found.history["validation"][:, :-1], ax=Figure().subplots())
+    assert ax.lines[0].get_xdata().tolist() == [0, 4, 8, 12] and ax.get_legend() is None
+    ax = shbjax.plot.band(found, steps=2 * found.history["step"], ax=Figure().subplots())
+    assert ax.lines[0].get_xdata()[-1] == 28
 
 
 @pytest.mark.four_devices
@@ -203,6 +232,9 @@ def test_each_leaf_is_guarded_at_its_own_radius():
         ({"has_aux": True, "fun": lambda x: (bowl(x), {"step": 1})}, "use for 'step'"),
         ({"has_aux": True, "fun": lambda x: (bowl(x), {"a": "b"})}, "must be numbers"),
         ({"model_state": ZEROS, "fun": lambda x, s: (bowl(x), s[0])}, "shapes of model_state"),
+        ({"model_state": 0, "fun": lambda x, s: (bowl(x), s + 0.5)}, "Start it as float32"),
+        ({"model_state": jnp.bfloat16(1), "fun": lambda x, s: (bowl(x), bowl(x))}, "as bfloat16"),
+        ({"data": (ZEROS, ZEROS)}, "inputs and targets"),
         ({"validate": bowl}, "together with validate_every"),
         ({"validate": bowl, "validate_every": 3, "record_every": 2}, "multiple of"),
     ],

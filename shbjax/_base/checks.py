@@ -91,7 +91,12 @@ def representable(name: str, value: Any) -> Any:
 
 def numeric(name: str, value: Any) -> np.ndarray:
     """Anything that NumPy reads as numbers, such as a tensor or a table, as an array."""
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            f"{name} cannot be read by NumPy. Make tensors float32, detached and on the CPU."
+        ) from error
     if array.dtype.kind in "OUSMm":
         raise TypeError(
             f"{name} is a {type(value).__name__} of {array.dtype}, not numbers. Keep only numeric "
@@ -118,8 +123,8 @@ def check_floats(tree: PyTree, user: str, *, allow_complex: bool = False) -> Non
                 f"{user} needs real floating-point leaves, but params"
                 f"{jax.tree_util.keystr(path)} is {getattr(dtype, '__name__', dtype)}. Cast "
                 "integers with astype(float), split complex numbers into real and imaginary "
-                "parts, and keep anything that is not optimized out of the tree, or freeze it with "
-                "run's trainable=."
+                "parts, and keep anything that is not optimized out of the tree (in run, "
+                "trainable= can freeze it)."
             )
 
 

@@ -73,7 +73,10 @@ class Stream(NamedTuple):
     number: Any = 0
 
     def key(self) -> jax.Array:
-        """A JAX key that is new each step, and independent of every other component's."""
+        """A JAX key that is new each step, and independent of every other component's.
+
+        Within a step it is always the same, so split it for several draws.
+        """
         return _user_key(self)
 
     def generator(self, part: Any = 0) -> jax.Array:

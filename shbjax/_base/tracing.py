@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 
 T = TypeVar("T")
+#: A program with thousands of arguments takes minutes to compile.
+_MOST_STACKED = 64
 
 with jax.core.eval_context():  # the first import may itself be under `jit`
     _EAGER = jax.extend.core.get_opaque_trace_state()
@@ -108,7 +110,9 @@ def stacked_map(body: Callable[[Any], T], count: int, *, unroll: bool = False) -
     if is_traced() and count > 1:
         indices = np.arange(count, dtype=np.int32)
         return lax.scan(lambda _, i: (None, body(i)), None, indices, unroll=unroll)[1]
-    return _stack([body(np.int32(i)) for i in range(count)])
+    items = [body(np.int32(i)) for i in range(count)]
+    parts = [_stack(items[i : i + _MOST_STACKED]) for i in range(0, count, _MOST_STACKED)]
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
 
 @jax.jit

@@ -62,6 +62,11 @@ class _Stack:
 
 
 def check_iterable(data: Any) -> None:
+    if isinstance(data, tuple) and len(data) in (2, 3) and all(hasattr(x, "shape") for x in data):
+        raise TypeError(
+            "data looks like inputs and targets. Pass shbjax.batches(data, batch_size), or if each "
+            "array really is one batch, list(data)."
+        )
     if isinstance(data, Mapping | str | bytes) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):

@@ -188,7 +188,13 @@ def drawn(blocks: Blocks | None, stream: Stream, tree: PyTree) -> Draw | None:
         return None
     if isinstance(found := blocks.draw(stream, tree), Partial):
         return found
-    weights = for_each_leaf(f"What {type(blocks).__name__}.draw returns", found, tree)
+    name = f"What {type(blocks).__name__}.draw returns"
+    weights = for_each_leaf(name, found, tree)
+    for ours, theirs in zip(shapes_of(weights), shapes_of(jax.tree.leaves(tree)), strict=True):
+        if len(ours) > len(theirs) or any(
+            a not in (1, b) for a, b in zip(ours[::-1], theirs[::-1], strict=False)
+        ):
+            raise ValueError(f"{name} must broadcast to each leaf, but {ours} meets {theirs}.")
     return Partial(_broadcast, [jnp.asarray(weight) for weight in weights])
 
 

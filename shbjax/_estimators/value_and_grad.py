@@ -64,7 +64,11 @@ def value_and_grad(
                 f"{type(estimator).__name__} has a state. Start from estimator.init(params), and "
                 "call `value, grad, state = g(params, key=key, step=step, state=state)`."
             )
-        found, after = oracle.checked_estimate(params, args, keys.key_data(key), step, given)
+        found, after = oracle.checked_estimate(
+            params, args, data := keys.key_data(key), step, given
+        )
+        if has_aux and found.aux is None and estimator is not None:
+            found = found._replace(aux=oracle.evaluate(params, args, data, step)[1])
         pair = ((found.value, found.aux) if has_aux else found.value), found.grad
         return pair if state is _NO_STATE else (*pair, after)
 

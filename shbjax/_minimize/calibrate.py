@@ -73,7 +73,7 @@ def calibrate(
         momentum: The momentum that `heavy_ball` will have.
         mask_rate: The rate of a `block_update` that will follow the estimate. `SPSA(blocks=...)`
             needs no allowance.
-        sample: As in `run`.
+        sample: As in `run`. For `data = batches(...)`, pass `data.batch`.
         args: As in `run`.
         noise_key: As in `run`.
 

@@ -182,9 +182,13 @@ class RunJob:
         assert self._file is not None
         self._file.save(self._judged(), self.shared, self._supply.position(self._now.step))
 
+    @property
+    def _is_padded(self) -> bool:
+        """A failed run's history has the length that was asked for."""
+        return self._now.ending in FAILURES and self.total is not None
+
     def result(self) -> Result:
-        padded = self._now.ending in FAILURES and self.total is not None
-        state = self._judged(self._num_rows(self._start, self._end) if padded else None)
+        state = self._judged(self._num_rows(self._start, self._end) if self._is_padded else None)
         if self._shardings != self._asked:
             placed = jax.tree.map(host.put, state._replace(history={}), self._asked)
             state = placed._replace(history=state.history)
@@ -200,7 +204,8 @@ class RunJob:
         try:
             trace = Trace(functools.partial(history.final_row, self._plan), state, inputs)
             row = jitted(trace, placement.home(state))(state, inputs)
-            return history.with_final_row(result, jax.tree.map(host.to_numpy, row))
+            step = self._end if self._is_padded else result.step
+            return history.with_final_row(result, jax.tree.map(host.to_numpy, row), step)
         except BaseException as error:
             vars(error)["result"] = result
             raise

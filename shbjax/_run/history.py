@@ -127,7 +127,7 @@ def final_row(plan: Plan, state: Result, inputs: Inputs) -> dict[str, Any]:
     return row | {name: read() for name, read in special.items()}
 
 
-def with_final_row(result: Result, row: dict[str, Any]) -> Result:
+def with_final_row(result: Result, row: dict[str, Any], step: Any) -> Result:
     """The history gains a column `"final"`, by which a continued run knows to drop that row."""
     xp: Any = jnp if is_traced() else np
     sound = xp.asarray(result.monitor.ending) < min(FAILURES)
@@ -136,7 +136,7 @@ def with_final_row(result: Result, row: dict[str, Any]) -> Result:
         entry = blank(column.dtype) if entry is None else xp.asarray(entry, column.dtype)
         return xp.concatenate([column, xp.where(sound, entry, blank(column.dtype))[None]])
 
-    steps = xp.concatenate([result.history["step"], xp.asarray(result.step)[None]])
+    steps = xp.concatenate([result.history["step"], xp.asarray(step, np.int32)[None]])
     history = {"step": steps, "final": xp.arange(len(steps)) == len(steps) - 1}
     for name in result.history.keys() - {"step"}:
         history[name] = jax.tree.map(extended, result.history[name], row[name])

@@ -128,8 +128,11 @@ def _with(state: Result, fields: dict[str, Any]) -> Result:
 
 def run_traced(
     plan: Plan, state: Result, inputs: Inputs, length: Length, first: Any
-) -> tuple[Result, Facts]:
-    """A whole run inside the caller's program, from step `first`. It records only new rows."""
+) -> tuple[Result, Facts, int]:
+    """A whole run inside the caller's program, from step `first`. It records only new rows.
+
+    The int is the most steps that any lane can take.
+    """
     start = state.step
 
     def step(
@@ -164,7 +167,7 @@ def run_traced(
     )
     rest, large = without_states(state)
     rest = _judged(rest, plan.has_radius(state), plan.oracle.block_axis)
-    return rest._replace(**large, history=jax.tree.map(lambda x: x[:num_rows], rows)), facts
+    return rest._replace(**large, history=jax.tree.map(lambda x: x[:num_rows], rows)), facts, most
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -52,6 +52,10 @@ class Split:
         self.trainable = self._structure.unflatten(moving) if self._frozen else params
 
     @property
+    def freezes(self) -> bool:
+        return bool(self._frozen)
+
+    @property
     def arrays(self) -> list[Any]:
         """The frozen arrays. Other frozen leaves, such as functions, stay Python objects."""
         return [leaf for leaf in self._frozen.values() if _is_array(leaf)]
@@ -76,7 +80,14 @@ class Model:
         """`f(trainable, *args) -> (value, Outputs)`."""
 
         def call(trainable: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, Outputs]:
-            output = self.fun(self.split.whole(trainable, frozen), *args, **kwargs)
+            params = self.split.whole(trainable, frozen)
+            before = jax.tree.leaves(params) if self.split.freezes else []
+            output = self.fun(params, *args, **kwargs)
+            if before and list(map(id, before)) != list(map(id, jax.tree.leaves(params))):
+                raise ValueError(
+                    "The objective changes its params in place, as a flax.nnx module does, and "
+                    "that would be lost. Pass what changes as model_state, and return the new one."
+                )
             names = ["value", *["metrics"] * self.has_aux, *["model_state"] * self.has_state]
             if len(names) == 1:
                 return output, Outputs(None, None)

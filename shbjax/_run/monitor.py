@@ -40,6 +40,7 @@ class Monitor(NamedTuple):
     radius: jax.Array  # of the next step, or of each leaf in it; 0 if there is none
     start_size: jax.Array
     start_hash: jax.Array
+    partly_frozen: jax.Array | None = None  # True or None, so that a trace can tell
 
 
 class Survey(NamedTuple):
@@ -53,7 +54,9 @@ class Survey(NamedTuple):
 def fresh(start: Survey, ending: Any) -> Monitor:
     counts = [jnp.asarray(n, jnp.int32) for n in (ending, 0, 0, 0, IDLE)]
     values, zero = jnp.full(_FIRST + _SPREAD + _LATEST, EMPTY, float), jnp.zeros((), float)
-    return Monitor._make([*counts, jnp.bool(False), values, zero, *map(jnp.asarray, start[1:])])
+    return Monitor._make(
+        [*counts, jnp.bool(False), values, zero, *map(jnp.asarray, start[1:]), None]
+    )
 
 
 @jax.jit(inline=True)

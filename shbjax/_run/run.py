@@ -1,34 +1,28 @@
 """`run`: one compiled loop for any optax optimizer."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from shbjax._base.checks import check_count, representable
-from shbjax._base.host import as_it_is_now
 from shbjax._base.keys import KeyLike
-from shbjax._base.tracing import concrete, is_traced
+from shbjax._base.tracing import is_traced
 from shbjax._base.trees import PyTree
 from shbjax._data.batches import Batches
-from shbjax._data.feed import Feed, check_iterable
+from shbjax._data.feed import Feed
 from shbjax._drivers import statuses
 from shbjax._drivers.drive import check_interval, drive
 from shbjax._drivers.result import Result, Status, warn_of_failure
 from shbjax._estimators.oracle import Oracle
 from shbjax._estimators.protocol import Estimator
-from shbjax._run import history, loop
-from shbjax._run.budget import Length
+from shbjax._run import history, loop, options
 from shbjax._run.chunks import RunJob
 from shbjax._run.model import Inputs, Model, Split
-from shbjax._run.plan import MAX_COUNT, Plan, Reader
+from shbjax._run.plan import Plan, Reader
 from shbjax._run.start import begin
 from shbjax._storage.files import PathLike
-
-Record = str | Sequence[str] | Mapping[str, Reader | None]
 
 
 def run(
@@ -48,7 +42,7 @@ def run(
     validate: Callable[..., Any] | None = None,
     validate_every: int | None = None,
     record_every: int = 1,
-    record: Record = (),
+    record: options.Record = (),
     record_final: bool = False,
     args: tuple[Any, ...] = (),
     stop: Reader | None = None,
@@ -74,7 +68,8 @@ def run(
         optimizer: An optax optimizer. It receives `value`, `grad` and `value_fn` as extra
             arguments, so line searches work. If it reads `value` and the estimator does not give
             it, that costs one more evaluation a step.
-        params: The start, or a `Result` to continue for `num_steps` more steps.
+        params: The start, or a `Result` to continue, whose history is then extended. It brings its
+            key and its states; pass every other option again.
         num_steps: How many steps to take. Give this or `budget`, or with a Python iterable as
             `data`, neither: the run then ends with the data.
         budget: How many evaluations of `fun` this call may make. It takes the most steps that fit.
@@ -90,11 +85,12 @@ def run(
             anything else as `"aux"`. Beside a `probe_mean`, floats are means over probes too.
         model_state: A pytree that `fun` updates, such as BatchNorm's statistics. All probes read
             the same one, and the next comes from the unperturbed params, which costs one more
-            evaluation a step if the estimator does not visit them. A `Result` brings its own.
+            evaluation a step if the estimator does not visit them.
         validate: `validate(params)`, or with a model state `validate(params, model_state)`. A
-            dict's entries are recorded under their names, and anything else as `"validation"`.
-        validate_every: The steps between validations, a multiple of `record_every`. The rows in
-            between are NaN.
+            dict's entries are recorded under their names, and anything else as `"validation"`. It
+            is traced, so it must be written in JAX.
+        validate_every: The steps between validations, which `validate` needs: a multiple of
+            `record_every`. The rows in between are NaN.
         record_every: The history has a row for each step that is a multiple of this.
         record: What else to record. Names may be `"value"` (the unperturbed objective, at one
             more evaluation a row if the estimator does not give it), `"params"` (the trainable
@@ -131,27 +127,32 @@ def run(
         )
     if not isinstance(args, tuple):
         raise TypeError("args must be a tuple. For one argument, write args=(data,).")
-    is_fed = _is_fed(data, sample)
+    is_fed = options.is_fed(data, sample)
     earlier, start, unused = {}, 0, None
     if isinstance(params, Result):
-        earlier, start = history.to_continue(params.history), _first_step(params)
+        earlier, start = history.to_continue(params.history), options.first_step(params)
+        if trainable is None and params.monitor and params.monitor.partly_frozen is not None:
+            raise ValueError(
+                "The result was trained with frozen leaves. Pass the same trainable again, or "
+                "trainable=True to train them all."
+            )
         split, unused = Split(params.params, trainable), params.unused_batches
         has_state = model_state is not None or params.model_state is not None
         params = params._replace(params=split.trainable)
     else:
         split, has_state = Split(params, trainable), model_state is not None
         params = split.trainable
-    length = _length(num_steps, budget, is_fed, record_final, start)
+    length = options.length(num_steps, budget, is_fed, record_final, start)
     plan = Plan(
         Model(fun, split, has_aux, has_state),
         Oracle(fun, estimator, False, noise_key, data_axis, block_axis),
         optimizer,
         sample,
-        _readers(record),
-        _period("record_every", record_every),
+        options.readers(record),
+        options.period("record_every", record_every),
         stop,
         validate,
-        _validation_period(validate, validate_every, record_every),
+        options.validation_period(validate, validate_every, record_every),
     )
     inputs = Inputs(args, split.arrays, None if is_fed else data)
 
@@ -163,17 +164,18 @@ def run(
             )
         inputs = inputs._replace(frozen=jax.tree.map(jnp.asarray, inputs.frozen))
         state = begin(plan, params, key, model_state)[0]
-        result, facts = loop.run_traced(plan, state, inputs, length, start)
+        result, facts, most = loop.run_traced(plan, state, inputs, length, start)
         history.check_continues(earlier, result.history)
         statuses.report(result.status)
         was_running = not isinstance(params, Result) or state.status == Status.HEALTHY
         result = history.completed(result, plan, facts, start, was_running, earlier)
         if record_final:
-            result = history.with_final_row(result, history.final_row(plan, result, inputs))
+            row = history.final_row(plan, result, inputs)
+            result = history.with_final_row(result, row, start + most)
         return result._replace(params=split.whole(result.params, split.arrays))
 
     check_interval(checkpoint_every)
-    inputs = Inputs(*map(_on_device, ("args", "A frozen leaf", "data"), inputs))
+    inputs = Inputs(*map(options.on_device, ("args", "A frozen leaf", "data"), inputs))
     begun = begin(plan, params, key, model_state)
     feed = Feed(data, unused, start, checkpoint is not None) if is_fed else None
     job = RunJob(plan, begun, earlier, inputs, feed, length, donate, checkpoint)
@@ -183,73 +185,3 @@ def run(
     if int(result.diverged_at) >= 0:
         warn_of_failure(result.message, result)
     return result
-
-
-def _on_device(name: str, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.asarray(as_it_is_now(representable(name, x))), tree)
-
-
-def _is_fed(data: Any, sample: Any) -> bool:
-    """Whether the batches come from Python."""
-    if data is not None and sample is not None:
-        raise ValueError("data and sample both give the batch. Pass one of them.")
-    if data is None or isinstance(data, Batches):
-        return False
-    check_iterable(data)
-    if is_traced():
-        raise ValueError(
-            "A Python iterable cannot feed a run under jit, vmap, pmap or sweep. Pass "
-            "data=shbjax.batches(arrays, batch_size), or call run directly."
-        )
-    return True
-
-
-def _first_step(result: Result) -> Any:
-    if np.ndim(result.step):
-        raise ValueError("This Result holds a batch of runs. Continue it under jax.vmap.")
-    known = concrete(result.step)
-    return result.step if known is None else int(known)
-
-
-def _length(num_steps: Any, budget: Any, is_fed: bool, record_final: bool, start: Any) -> Length:
-    given = (num_steps is not None) + (budget is not None)
-    if given == 2 or not (given or is_fed):
-        raise TypeError("run needs one of num_steps and budget, to know when to end.")
-    if budget is not None:
-        check_count("budget", budget, least=int(record_final))
-        if budget > MAX_COUNT:
-            raise ValueError(f"budget is limited to {MAX_COUNT}. Continue the result for more.")
-        return Length(None, int(budget) - record_final)
-    if num_steps is not None:
-        check_count("num_steps", num_steps, least=0)
-        if (start if isinstance(start, int) else 0) + num_steps > MAX_COUNT:
-            raise ValueError(f"A run is limited to {MAX_COUNT} steps. Start anew from its params.")
-    return Length(num_steps, None)
-
-
-def _period(name: str, steps: Any) -> int:
-    check_count(name, steps)
-    return min(steps, MAX_COUNT)
-
-
-def _validation_period(validate: Any, every: Any, record_every: int) -> int:
-    if validate is None and every is None:
-        return 1
-    if not callable(validate) or every is None:
-        raise TypeError("Pass a function as validate, together with validate_every in steps.")
-    if _period("validate_every", every) % record_every:
-        raise ValueError(f"validate_every must be a multiple of record_every ({record_every}).")
-    return min(every, MAX_COUNT)
-
-
-def _readers(record: Record) -> tuple[tuple[str, Reader | None], ...]:
-    if not isinstance(record, Mapping):
-        record = dict.fromkeys([record] if isinstance(record, str) else record)
-    for name, reader in record.items():
-        if not isinstance(name, str) or not (reader is None or callable(reader)):
-            raise TypeError(
-                "record takes names, or a dict from names to functions of (params, opt_state)."
-            )
-        if name in ("step", "final") or (reader and name in ("value", "probe_mean")):
-            raise ValueError(f"run itself records {name!r}. Choose another name.")
-    return tuple(record.items())

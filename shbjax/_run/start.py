@@ -29,7 +29,16 @@ def begin(
     `params` holds only the trainable leaves.
     """
     if isinstance(params, Result):
-        return _continued(plan, params, key, model_state), False
+        state, is_new = _continued(plan, params, key, model_state), False
+    else:
+        state, is_new = _new(plan, params, key, model_state)
+    frozen = jnp.bool(True) if plan.model.split.freezes else None
+    return state._replace(monitor=state.monitor._replace(partly_frozen=frozen)), is_new
+
+
+def _new(
+    plan: Plan, params: PyTree, key: KeyLike | None, model_state: PyTree
+) -> tuple[Result, bool]:
     data = keys.key_data(key)
     check_floats(params, "run")
     params, model_state = jax.tree.map(_firm, (params, model_state))

@@ -52,9 +52,30 @@ def take_step(
     row, recording, facts = history.row_of(plan, state, inputs, proposal, step)
     axes = plan.oracle.block_axis, plan.oracle.data_axis
     kind = _Kind(guarded, lanes, proposal.is_random, proposal.calls_back, *axes, proposal.twins)
-    states = proposal.opt_state, proposal.estimator_state, proposal.model_state
+    states = (
+        proposal.opt_state,
+        _carried("The estimator's state", proposal.estimator_state, state.estimator_state),
+        _carried("model_state", proposal.model_state, state.model_state),
+    )
     outcome = proposal.found, proposal.value, proposal.updates, states
     return _conclude(kind, state, outcome, radius, stop, recording, step), row, facts
+
+
+def _carried(name: str, new: Any, old: Any) -> Any:
+    """The next state in the dtypes of the first, which must be able to hold it."""
+
+    def cast(path: Any, leaf: Any, like: jax.Array) -> jax.Array:
+        if (dtype := jax.typeof(leaf).dtype) == like.dtype:
+            return leaf
+        inexact = jnp.issubdtype(dtype, jnp.inexact)
+        if inexact and (is_narrow(like) or not jnp.issubdtype(like.dtype, jnp.inexact)):
+            raise TypeError(
+                f"{name}{jax.tree_util.keystr(path)} starts as {like.dtype}, but a step makes it "
+                f"{dtype}. Start it as {dtype}."
+            )
+        return jnp.asarray(leaf).astype(like.dtype)
+
+    return jax.tree.map_with_path(cast, new, old)
 
 
 def _is_sound(new: Any, old: Any, axes: list[str]) -> Any:

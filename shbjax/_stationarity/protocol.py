@@ -68,8 +68,8 @@ class Verdict(NamedTuple):
 class StationarityTest(Protocol):
     """A test for convergence, for `reduce_on_stationarity` and `watch_stationarity`.
 
-    Any object with a pure `init` and `observe` is one. It starts afresh by itself after it fires.
-    Two optional attributes make the optimizer's state smaller:
+    Any object with a pure `init` and `observe` is one. Nothing resets its state, so when it fires,
+    it must return a fresh one. Two optional attributes make the optimizer's state smaller:
 
     Attributes:
         reads_last_move: False spares `watch_stationarity` a copy of the parameters, and

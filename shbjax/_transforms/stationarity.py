@@ -82,6 +82,8 @@ def heard(test: StationarityTest, state: Any, seen: Observation) -> tuple[Any, V
     if type(answer) is not tuple or len(answer) != 2 or not isinstance(answer[1], Verdict):
         raise TypeError(f"{type(test).__name__}.observe must return (state, shbjax.Verdict(...)).")
     state, verdict = answer
+    if jnp.issubdtype(jnp.result_type(verdict.stationary), jnp.inexact):
+        raise TypeError("stationary must be a bool. The order is Verdict(statistic, stationary).")
     return state, verdict._replace(
         statistic=jnp.asarray(verdict.statistic, seen.energy.dtype),
         stationary=jnp.asarray(verdict.stationary, bool),
