@@ -92,7 +92,10 @@ def test_large_batches_are_held_a_few_at_a_time():
 
 
 @pytest.mark.parametrize("trouble", ["error", "interrupt"])
-def test_trouble_in_the_loader_keeps_every_batch(trouble):
+def test_trouble_in_the_loader_keeps_every_batch(trouble, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def loader():
         yield from numbered(40)
         if trouble == "error":

@@ -63,7 +63,20 @@ def on(problem, **options):
     return run(problem.fun, heavy_ball(1e-3), problem.init(0), **options).values
 
 
+def with_everything(data):
+    def model(params, batch, mean):
+        return fun(params, batch.mean()), {"n": len(batch), "b": params["b"]}, mean + batch.mean()
+
+    options = {"estimator": SPSA({"w": 0.1, "b": 0.5, "c": None}), "model_state": 0.0, "key": 0}
+    options |= {"trainable": {"w": True, "b": True, "c": False}, "has_aux": True, "budget": 10}
+    options |= {"validate": fun, "validate_every": 2, "record_final": True, "data": data}
+    return run(model, heavy_ball(0.01), START | {"c": np.ones(2)}, **options).values
+
+
 CALLS = {
+    "training": lambda: [
+        with_everything(data) for data in (shbjax.batches(np.arange(5.0), 2), [np.ones(2)] * 3)
+    ],
     "run": lambda: trained(links(), sample=jax.random.normal, record=["grad_norm"]).values,
     "SPSA": lambda: (
         trained(
@@ -184,6 +197,20 @@ def test_data_parallel_under_shard_map(x64, estimator):
 
     found = jax.jit(jax.shard_map(go, mesh=MESH, in_specs=jax.P("d"), out_specs=jax.P()))(rows)
     np.testing.assert_allclose(found, go(rows, None), atol=1e-9)
+
+
+@pytest.mark.four_devices
+def test_batches_under_shard_map_are_those_under_pmap():
+    def go(rows):
+        def loss(w, batch):
+            return jnp.mean((w - batch) ** 2), {"mean": batch.mean()}
+
+        options = {"data": shbjax.batches(rows, 3), "data_axis": "d", "has_aux": True}
+        return run(loss, heavy_ball(0.1), 0.0, num_steps=9, key=0, **options).history["mean"]
+
+    rows = jnp.arange(32.0)
+    found = jax.jit(jax.shard_map(go, mesh=MESH, in_specs=jax.P("d"), out_specs=jax.P()))(rows)
+    np.testing.assert_allclose(found, np.asarray(jax.pmap(go, "d")(rows.reshape(4, 8)))[0], 1e-6)
 
 
 @pytest.mark.four_devices

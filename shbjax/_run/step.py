@@ -134,7 +134,7 @@ def _conclude(
     params = apply_updates(state.params, updates, key=state.key, step=step)
     if checks_gradient and not kind.guarded:  # with no pass of its own, and even if it is hidden
         params = jax.tree.map(
-            lambda x, g: jnp.where(jnp.isfinite(g), x, np.nan), params, found.grad
+            lambda x, g: jnp.where(jnp.isfinite(g), x, g.astype(x.dtype)), params, found.grad
         )
 
     fault: Any = np.int32(resolution.NONE)
