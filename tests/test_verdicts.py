@@ -247,3 +247,10 @@ def test_a_failed_call_warns_once_and_a_sweep_counts():
     with warnings.catch_warnings(action="error"), pytest.raises(shbjax.FailedRunWarning) as raised:
         one(0, 1.95)
     assert raised.value.result.step == 100
+
+
+def test_a_large_tree_is_surveyed_leaf_by_leaf_to_the_same_end():
+    params = [jnp.linspace(-3, 1, 2**22), jnp.full(5, 2, jnp.bfloat16)]
+    for radius, fault in (None, 0), (jnp.array([1e-4, 0.1]), 0), (jnp.array([0.1, 1e-4]), 3):
+        found = monitor.direct_survey(params, radius)
+        assert found == monitor.survey(params, radius, None) and found[:2] == (fault, 3)

@@ -17,12 +17,12 @@ from shbjax._base.tracing import any_lane, only_when, while_loop
 
 T = TypeVar("T")
 
-#: By default, the CPU backend holds the temporaries of all leaves at once (memory.py, `run`).
-LEAN_SCHEDULE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 #: Compiler options for `jax.jit` under which the CPU backend perturbs each layer just before it is
-#: used. By default, layers merge into one library call that needs all their weights (memory.py).
-LOW_MEMORY = LEAN_SCHEDULE | {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+#: used, so that an SPSA step holds about one perturbed layer at a time (memory.py).
+LOW_MEMORY = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # By default, layers merge into one library call that needs all their weights at once.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 _SMALL_ON_CPU, _SMALL_ELSEWHERE = 2**10, 2**22
 _LONG_ROW, _ALIGNMENT = 32, 64

@@ -29,7 +29,7 @@ def radius_of(estimator: Any, state: Any, step: Any, params: PyTree) -> Any:
     return jnp.asarray(for_each_leaf("radius", radius, params), float)
 
 
-def _each(radius: Any, count: int) -> list[Any]:
+def each_radius(radius: Any, count: int) -> list[Any]:
     return list(radius) if np.ndim(radius) else [radius] * count
 
 
@@ -42,7 +42,7 @@ def fault(params: PyTree, radius: Any = None, marks: PyTree = None) -> jax.Array
     """
     leaves = jax.tree.leaves(params)
     marks = jax.tree.leaves(marks) or [NONE] * len(leaves)
-    rows = zip(leaves, _each(radius, len(leaves)), marks, strict=True)
+    rows = zip(leaves, each_radius(radius, len(leaves)), marks, strict=True)
     codes = merged_by_shape((_codes(*row) for row in rows if jnp.size(row[0])), jnp.maximum)
     worst = [jnp.max(part).astype(jnp.int32) for part in codes]
     return functools.reduce(jnp.maximum, worst) if worst else jnp.int32(NONE)
@@ -71,7 +71,7 @@ def check_radius(params: PyTree, radii: Any) -> None:
     if int(fault(params, radii)) != UNRESOLVED:
         return
     leaves = jax.tree.leaves_with_path(params)
-    for (path, leaf), radius in zip(leaves, _each(radii, len(leaves)), strict=True):
+    for (path, leaf), radius in zip(leaves, each_radius(radii, len(leaves)), strict=True):
         if int(fault(leaf, radius)) == UNRESOLVED:
             dtype = jnp.result_type(leaf)
             size = float((jnp.mean if is_narrow(leaf) else jnp.max)(jnp.abs(widen(leaf))))

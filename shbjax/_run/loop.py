@@ -135,14 +135,13 @@ def run_traced(
     """
     start = state.step
 
-    def step(
-        state: Result, order: Order | None, now: jax.Array
-    ) -> Any:  # `args` need not be arrays
+    # It closes over the inputs, since `args` need not be arrays here, and takes only their order.
+    def step(state: Result, order: Any, now: jax.Array) -> Any:
         data = order and order._replace(data=inputs.data)
         return take_step(plan, True, True, state, inputs._replace(data=data), now)
 
-    def bare(order: Order | None) -> Any:
-        return order and order._replace(data=None)  # type: ignore[arg-type]
+    def bare(order: Any) -> Any:
+        return order and order._replace(data=None)
 
     axis = plan.oracle.data_axis
     order = None if inputs.data is None else _drawn_ahead(inputs.data, state.key, axis, start)

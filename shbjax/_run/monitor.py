@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from shbjax._base.trees import PyTree, shapes_of, total_size, widen
-from shbjax._base.xla import LEAN_SCHEDULE, code_type, merged_by_shape, on_cpu
+from shbjax._base.xla import code_type, merged_by_shape
 from shbjax._estimators import resolution
 
 #: The values kept are those of the first steps, of the last odd step in each quarter of every
@@ -21,6 +21,7 @@ _RELATIVE_GRADIENT, _RADII = 0.03, 30.0
 #: A value that a move of this many last places would take below zero is at its minimum.
 _PLACES = 64
 _TINY = 1e-20
+_SURVEYED_AT_ONCE = 2**22
 #: What a step's gradient and update show. The later ones outrank the earlier.
 IDLE, PULLED, AT_ZERO = 0, 1, 2
 #: Marks a place in `values` that holds none. Unlike NaN, JAX's debugging modes let it pass.
@@ -81,12 +82,18 @@ def survey(params: PyTree, radius: Any, axis: str | None) -> Survey:
     return Survey(lax.pmax(fault, axis), lax.pmax(size, axis), lax.psum(total, axis))
 
 
-_lean_survey = jax.jit(functools.partial(survey, axis=None), compiler_options=LEAN_SCHEDULE)
-
-
 def direct_survey(params: PyTree, radius: Any) -> Survey:
-    """The survey for a call from the host, which may pass compiler options."""
-    return _lean_survey(params, radius) if on_cpu() else survey(params, radius, None)
+    """The survey for a call from the host. XLA would hold temporaries for all leaves at once."""
+    leaves = jax.tree.leaves(params)
+    if total_size(shapes_of(leaves)) <= _SURVEYED_AT_ONCE:
+        return survey(params, radius, None)
+    pairs = zip(leaves, resolution.each_radius(radius, len(leaves)), strict=True)
+    return functools.reduce(_joined, (survey(*pair, None) for pair in pairs))
+
+
+@jax.jit
+def _joined(a: Survey, b: Survey) -> Survey:
+    return Survey(jnp.maximum(a.fault, b.fault), jnp.maximum(a.size, b.size), a.hash + b.hash)
 
 
 def place_of(step: Any) -> jax.Array:
