@@ -28,6 +28,7 @@ class Tag(enum.IntEnum):
 
 
 MAX_INDEX = 2**27
+GOLDEN_RATIO = np.uint32(0x9E3779B9)  # its fraction, in 32 bits
 
 
 def key_words(seed: int) -> np.ndarray:
@@ -85,7 +86,7 @@ class Stream(NamedTuple):
             jnp.asarray(word).astype(jnp.uint32)
             for word in (self.step, self.tag, self.number, part)
         )
-        first = self.data[0] + part * np.uint32(0x9E3779B9)
+        first = self.data[0] + part * GOLDEN_RATIO
         words = jnp.stack([first, self.data[1], step, tag * np.uint32(MAX_INDEX) + number])
         return jax.random.wrap_key_data(words, impl="threefry4x32")
 

@@ -20,9 +20,9 @@ def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf)
 
 
-def for_each_leaf(name: str, prefix: PyTree, tree: PyTree, is_leaf: Any = None) -> list[Any]:
+def for_each_leaf(name: str, prefix: PyTree, tree: PyTree) -> list[Any]:
     """The entry of a prefix tree that covers each leaf of the tree."""
-    entries, structure = flatten(prefix, lambda x: x is None or bool(is_leaf and is_leaf(x)))
+    entries, structure = flatten(prefix, lambda x: x is None)
     try:
         pairs = zip(entries, structure.flatten_up_to(tree), strict=True)
     except (TypeError, ValueError) as error:

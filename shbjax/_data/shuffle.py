@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shbjax._base.keys import GOLDEN_RATIO
 from shbjax._base.tracing import varying_as
 
 #: Two rows keep their distance if every round treats them alike. With this many rounds beyond the
 #: bits of a row's number, that befalls a given pair under 1/256 as often as chance does.
 _SPARE_ROUNDS = 8
-_GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
 def _hashed(word: Any) -> jax.Array:
@@ -49,7 +49,7 @@ def rows_of_steps(data: jax.Array, steps: jax.Array, count: int, size: int) -> j
     later, row = _carried(np.uint32(0), first + np.arange(count, dtype=np.uint32)[None], rows)
     # A step's rows lie in its first epoch or the next. Each round of each has a mirror and a hash.
     seeds = _hashed(_hashed(_hashed(~data[0]) + data[1]) + jnp.stack([epoch, epoch + 1]))
-    turns = np.arange(1, size.bit_length() + _SPARE_ROUNDS + 1, dtype=np.uint32) * _GOLDEN_RATIO
+    turns = np.arange(1, size.bit_length() + _SPARE_ROUNDS + 1, dtype=np.uint32) * GOLDEN_RATIO
     words = _hashed(seeds[None] + turns[:, None, None, None])
 
     def swap_or_not(row: jax.Array, keys: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from shbjax._base.tracing import concrete, while_loop
 from shbjax._drivers.result import Result
-from shbjax._run.history import Facts, first_row
+from shbjax._run.history import Facts, rows_between
 from shbjax._run.model import Inputs
 from shbjax._run.plan import MAX_COUNT, Plan
 
@@ -35,8 +35,7 @@ class Length(NamedTuple):
         each, every = (facts.cost.estimate or 1) + facts.cost.centre, plan.record_every
 
         def cost(steps: int) -> int:
-            rows = first_row(taken + steps, every) - first_row(taken, every)
-            return steps * each + rows * facts.row_cost
+            return steps * each + rows_between(taken, taken + steps, every) * facts.row_cost
 
         most = bisect.bisect_right(range(count + 1), self.budget, key=cost) - 1
         if facts.cost.estimate is not None:

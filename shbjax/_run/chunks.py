@@ -142,8 +142,7 @@ class RunJob:
         (self._notes["pace"],) = host.largest_among_hosts([int(pace)], self.shared)
 
     def _num_rows(self, start: int, end: int) -> int:
-        every = self._plan.record_every
-        return max(history.first_row(end, every) - history.first_row(start, every), 0)
+        return history.rows_between(start, end, self._plan.record_every)
 
     def _take(self, state: Result, rows: Any) -> None:
         count = self._num_rows(self._now.step, int(state.step) + (int(state.status) in FAILURES))

@@ -34,6 +34,11 @@ def first_row(step: Any, record_every: int) -> Any:
     return -(-step // record_every)
 
 
+def rows_between(start: int, end: int, record_every: int) -> int:
+    """How many of the steps from `start` up to `end` are recorded."""
+    return max(first_row(end, record_every) - first_row(start, record_every), 0)
+
+
 def _field(name: str, before: Any, after: Any) -> Any:
     def within(path: Any, container: str) -> bool:
         return len(path) > 1 and getattr(path[-2], "name", None) == container
@@ -137,10 +142,11 @@ def with_final_row(result: Result, row: dict[str, Any], step: Any) -> Result:
         return xp.concatenate([column, xp.where(sound, entry, blank(column.dtype))[None]])
 
     steps = xp.concatenate([result.history["step"], xp.asarray(step, np.int32)[None]])
-    history = {"step": steps, "final": xp.arange(len(steps)) == len(steps) - 1}
-    for name in result.history.keys() - {"step"}:
-        history[name] = jax.tree.map(extended, result.history[name], row[name])
-    history = {name: history[name] for name in (*result.history, "final")}
+    history = {
+        name: steps if name == "step" else jax.tree.map(extended, column, row[name])
+        for name, column in result.history.items()
+    }
+    history["final"] = xp.arange(len(steps)) == len(steps) - 1
     return result._replace(history=history, num_evaluations=result.num_evaluations + 1)
 
 

@@ -17,7 +17,7 @@ from shbjax._data.batches import Batches, Order
 from shbjax._drivers.result import Result, Status, without_states
 from shbjax._run import monitor, verdict
 from shbjax._run.budget import Length
-from shbjax._run.history import Facts, first_row
+from shbjax._run.history import Facts, first_row, rows_between
 from shbjax._run.model import Inputs
 from shbjax._run.plan import Plan
 from shbjax._run.step import take_step
@@ -153,8 +153,8 @@ def run_traced(
             break
     (_, row, facts), every = traced.output, plan.record_every
     num_steps, most = length.steps(plan, facts, state, inputs, first)
-    offset = first % every if isinstance(first, int) else 0
-    num_rows = first_row(offset + most, every) - (offset > 0)
+    taken = first if isinstance(first, int) else 0
+    num_rows = rows_between(taken, taken + most, every)
     loop = Loop(every, num_rows, plan.stop is not None, True, axis)
     state, rows = loop.advance(
         lambda state, given, now: traced(state, bare(given.data), now),

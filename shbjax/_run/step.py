@@ -102,9 +102,9 @@ def _like(new: Any, old: jax.Array) -> jax.Array:
 def _conclude(
     kind: _Kind, state: Result, outcome: Any, radius: Any, stop: Any, recording: Any, step: Any
 ) -> Result:
-    found, value, updates, states = outcome
-    before, seen = (state.opt_state, state.estimator_state, state.model_state), state.monitor
-    opt_state, *carried = jax.tree.map(_like, states, before)
+    found, value, updates, (opt_state, *carried) = outcome
+    opt_state, seen = jax.tree.map(_like, opt_state, state.opt_state), state.monitor
+    before = [state.estimator_state, state.model_state]
     alive = state.status == Status.HEALTHY if kind.lanes else np.True_
 
     def stored(flags: Any) -> Any:
@@ -116,7 +116,7 @@ def _conclude(
     # A bad batch is known before the update, so that taking that back needs no second state.
     usable = jnp.isfinite(found.value) & (found.evidence != resolution.NOT_A_NUMBER)
     usable &= value is None or jnp.isfinite(value)
-    usable &= _is_sound(carried, before[1:], [x for x in (kind.block_axis, kind.data_axis) if x])
+    usable &= _is_sound(carried, before, [x for x in (kind.block_axis, kind.data_axis) if x])
     bad_gradient: Any = np.False_
     checks_gradient = kind.is_random and found.steepest is None
     if checks_gradient and kind.guarded:
@@ -168,7 +168,7 @@ def _conclude(
     counted = None
     if kind.guarded:
         params, counted = select(accepted, params, state.params), alive & usable
-        carried = select(accepted, carried, list(before[1:]))
+        carried = select(accepted, carried, before)
         seen = seen._replace(pull=jnp.where(accepted, jnp.maximum(seen.pull, fault), seen.pull))
         blind = jnp.where(counted, blind, state.blind_steps)
     if radius is not None:

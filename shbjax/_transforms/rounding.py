@@ -12,8 +12,6 @@ from shbjax._base import keys, xla
 from shbjax._base.keys import KeyLike, Tag
 from shbjax._base.trees import PyTree, flatten, is_narrow, widen
 
-_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # its fraction, in 32 bits
-
 
 def master_copy(params: PyTree) -> PyTree:
     """A float32 copy of each 16-bit leaf, and None for the others."""
@@ -96,7 +94,7 @@ def apply_updates(params: PyTree, updates: PyTree, *, key: KeyLike, step: Any = 
 def _apply(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
     # One threshold serves all coordinates, so it costs no hash. A Weyl sequence spreads it evenly.
     turn = jnp.asarray(source.step).astype(jnp.uint32) + source.data[0] + source.data[1]
-    threshold = _uniform(turn * _GOLDEN_RATIO + np.uint32(2**31))
+    threshold = _uniform(turn * keys.GOLDEN_RATIO + np.uint32(2**31))
     leaves, structure = flatten(params)
     if any(map(is_narrow, leaves)):
         source = xla.kept_in_loop(source)
