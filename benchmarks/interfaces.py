@@ -7,6 +7,8 @@ A cell is our step time over optax's, then the same for compile time and for pea
 
 import argparse
 import csv
+import time
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ import numpy as np
 import optax
 from features import FEATURES, fun, keyed
 from footprint import analysed_bytes, resident_rise, size_of
-from timing import compiling, interleaved, print_header, print_machine, print_row, ratio
+from timing import compiling, print_header, print_machine, print_row, ratio
 
 import shbjax
 
@@ -85,12 +87,16 @@ def scan(feature, optimizer, params, key, steps):
     return params, values
 
 
-def loop_steps(size, leaves):
-    return int(np.clip(5e7 / (size + 2e3 * leaves), 16, 20_000)) if ON_CPU else 500
+def loop_steps(feature, size, leaves, lanes=1):
+    """About a second's worth for optax's side."""
+    if ON_CPU:
+        seconds = feature.nanoseconds * 1e-9 * size * (3 if size > 10**6 else 1)
+        return max(int(1 / (max(seconds, 1e-6) * lanes)), 8)
+    return int(1 / (1e-5 + 4e-6 * leaves + 3e-11 * feature.nanoseconds * size * lanes))
 
 
 def runs(feature, params, size):
-    key, steps = jax.random.key(0), loop_steps(size, len(params))
+    key, steps = jax.random.key(0), loop_steps(feature, size, len(params))
     optimizer = feature.ours(key)
 
     def ours(params):
@@ -105,7 +111,7 @@ def runs(feature, params, size):
 
 def sweeps(feature, params, size):
     keys = jax.random.split(jax.random.key(0), 64 if size <= 10**4 else 2)
-    steps = max(loop_steps(size, len(params)) // (len(keys) if ON_CPU else 1), 8)
+    steps = loop_steps(feature, size, len(params), len(keys))
 
     def seeded(loop, make):
         def one(key):
@@ -143,6 +149,13 @@ def peak_bytes(side, size):
     return side.program and analysed_bytes(side.program[0].lower(*side.program[1:]).compile())
 
 
+def stepping_time(job):
+    """Times a warm call: the seconds of its steps, and those that it spent tracing."""
+    began = time.perf_counter()
+    tracing = compiling(job)
+    return time.perf_counter() - began - tracing, tracing
+
+
 def measure(interface, feature, label, rounds):
     params = [jnp.ones(shape) for shape in SHAPES[label]]
     size = sum(x.size for x in params)
@@ -153,7 +166,9 @@ def measure(interface, feature, label, rounds):
     for name, side in sides.items():
         jax.clear_caches()  # so that neither side is timed on what the other compiled
         row[f"{name}_compile_s"] = round(compiling(side.job), 3)
-    warm = interleaved({name: side.job for name, side in sides.items()}, rounds)[1]
+    timed = [{name: stepping_time(x.job) for name, x in sides.items()} for _ in range(rounds)]
+    warm = {name: np.array([times[name][0] for times in timed]) for name in sides}
+    row["ours_tracing_ms"] = round(1e3 * np.median([times["ours"][1] for times in timed]), 1)
     for name, side in sides.items():
         row[f"{name}_step_us"] = float(f"{1e6 * np.median(warm[name]) / side.steps:.4g}")
         row[f"{name}_peak_mib"] = (peak := peak_bytes(side, size)) and float(f"{peak / 2**20:.4g}")
@@ -178,9 +193,11 @@ def main():
     for name, choices in {"sizes": SHAPES, "features": FEATURES}.items():
         parser.add_argument(f"--{name}", nargs="*", default=list(choices), choices=list(choices))
     parser.add_argument("--interfaces", nargs="*", choices=list(INTERFACES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--csv")
     options = parser.parse_args()
+    # The rate is tiny, so that no run ends early, and a sum of squares may not resolve a probe.
+    warnings.simplefilter("ignore", shbjax.FailedRunWarning)
     print_machine()
     rows = []
     for interface in options.interfaces or INTERFACES:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from timing import interleaved, print_header, print_machine, print_row, ratio
+from timing import compiling, interleaved, print_header, print_machine, print_row, ratio, rounds_of
 
 import shbjax
 
@@ -20,35 +20,46 @@ CASES = {
     "SPSA, 20% blocks": {"spsa": True, "blocks": True},
     "noisy gradients, 20% blocks": {"spsa": False, "blocks": True},
 }
-STEPS = 100
+ON_CPU = jax.default_backend() == "cpu"
+#: Runs of up to about a second: ours, a scan on our objective, and loops with their own.
+STEPS, GIVEN_STEPS, PEER_STEPS = (1000, 200, 30) if ON_CPU else (2**15, 2**13, 2**10)
 
 
-def ours(problem, x0, *, spsa, blocks, steps):
+def ours(problem, x0, *, spsa, blocks, steps, whole=False):
     links = [] if spsa else [shbjax.gradient_noise(key=0, snr_db=baselines.SNR_DB)]
     if blocks:
         links.append(shbjax.block_update(shbjax.Bernoulli(baselines.RATE), key=0))
     optimizer = optax.chain(*links, shbjax.heavy_ball(baselines.step_size, baselines.MOMENTUM))
     options = {"estimator": shbjax.SPSA(baselines.radius) if spsa else None, "progress": False}
-    return lambda: shbjax.run(problem.fun, optimizer, x0, num_steps=steps, key=0, **options).values
+
+    def job():
+        result = shbjax.run(problem.fun, optimizer, x0, num_steps=steps, key=0, **options)
+        return result if whole else result.values
+
+    return job
 
 
-def compare(shape, rounds, dense):
+def compare(shape, rounds, dense, cases):
     problem = shbjax.problems.hilbert_logsumexp(*shape)
     x0 = problem.init(0)
-    for label, case in CASES.items():
-        steps, jobs = {"ours": STEPS, "given": 30}, {"ours": ours(problem, x0, **case, steps=STEPS)}
-        jobs["given"] = baselines.jax_run(lambda x, _: problem.fun(x), None, x0, **case, steps=30)
-        for product, count in {"FFT": 10, **({"dense": 1} if dense else {})}.items():
+    for label in cases:
+        case, steps = CASES[label], {"ours": STEPS, "given": GIVEN_STEPS}
+        jobs = {
+            "ours": ours(problem, x0, **case, steps=STEPS),
+            "given": baselines.jax_run(
+                lambda x, _: problem.fun(x), None, x0, **case, steps=GIVEN_STEPS
+            ),
+        }
+        for product, count in {"FFT": PEER_STEPS, **({"dense": 1} if dense else {})}.items():
             fun, data = baselines.jax_objective(product, shape[1])
             jobs[f"JAX {product}"] = baselines.jax_run(fun, data, x0, **case, steps=count)
             if importlib.util.find_spec("torch"):
                 jobs[f"PyTorch {product}"] = baselines.torch_run(product, x0, **case, steps=count)
             steps |= {f"JAX {product}": count, f"PyTorch {product}": count}
-        cold, warm = interleaved(jobs, rounds)
+        compile_time = compiling(jobs["ours"])
         for name, job in jobs.items():  # all must be solving the same problem
             np.testing.assert_allclose(job()[0], problem.fun(x0), rtol=1e-3, err_msg=name)
-        compile_time = cold["ours"] - np.median(warm["ours"])
-        per_step = {name: times / steps[name] for name, times in warm.items()}
+        per_step = {name: t / steps[name] for name, t in rounds_of(jobs, rounds).items()}
         mine, given = per_step.pop("ours"), per_step.pop("given")
         best = min(per_step.values(), key=np.median)
         print_row(
@@ -94,15 +105,17 @@ def scaling(rounds):
     print_header("step", "d = 1e7 (1000x10000), ms", "over d = 1e6")
     problems = {n: shbjax.problems.hilbert_logsumexp(n, 10_000) for n in (100, 1000)}
     for label, case in CASES.items():
-        jobs = {n: ours(p, p.init(0), **case, steps=STEPS) for n, p in problems.items()}
+        jobs = {n: ours(p, p.init(0), **case, steps=100 * STEPS // n) for n, p in problems.items()}
         t = interleaved(jobs, max(rounds // 2, 1))[1]
-        print_row(label, f"{1e3 * np.median(t[1000]) / STEPS:.1f}", f"{ratio(t[1000], t[100]):.1f}")
+        large = 10 * t[1000]
+        print_row(label, f"{1e3 * np.median(large) / STEPS:.1f}", f"{ratio(large, t[100]):.1f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--shapes", nargs="*", help="only these shapes, and only against the FFT")
+    parser.add_argument("--cases", nargs="*", default=list(CASES), choices=list(CASES))
     options = parser.parse_args()
     print_machine()
     print_header(
@@ -111,7 +124,7 @@ def main():
     )  # fmt: skip
     for shape in options.shapes or ["100x10000", "101x9901", "1000x1000", "8x125000"]:
         shape = tuple(map(int, shape.split("x")))
-        compare(shape, options.rounds, dense=not options.shapes and shape[1] <= 10_000)
+        compare(shape, options.rounds, not options.shapes and shape[1] <= 10_000, options.cases)
     if not options.shapes:
         floor(options.rounds)
         scaling(options.rounds)

@@ -10,7 +10,7 @@ from timing import interleaved, print_header, print_machine, print_row, ratio
 
 import shbjax
 
-SEEDS, STEPS, RATE, RADIUS = 1024, 1000, 1e-3, 1e-2
+SEEDS, STEPS, RATE, RADIUS = 1024, 10_000, 1e-3, 1e-2
 CURVATURE, START = np.linspace(0.1, 1, 20, dtype=np.float32), np.ones(20, np.float32)
 
 
@@ -84,7 +84,7 @@ def main():
         "Qiskit, one seed": qiskit,
         "PennyLane, one seed": pennylane,
     }
-    cold, warm = interleaved(jobs, 9)
+    cold, warm = interleaved(jobs, 5)
     each = {name: t / STEPS / (1 if "one seed" in name else SEEDS) for name, t in warm.items()}
     print_header("route", "ns a seed and step", "time over sweep's", "first call, s")
     for name, times in each.items():

@@ -31,11 +31,15 @@ def compiling(job):
     return total
 
 
+def rounds_of(jobs, rounds):
+    """Times each job once a round. Returns an array of times for each."""
+    times = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds)]
+    return {name: np.array([row[name] for row in times]) for name in jobs}
+
+
 def interleaved(jobs, rounds):
-    """Times each job once a round. Returns the first (cold) times, and arrays of the warm ones."""
-    cold = {name: seconds(job) for name, job in jobs.items()}
-    warm = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds)]
-    return cold, {name: np.array([row[name] for row in warm]) for name in jobs}
+    """The first (cold) times, and `rounds_of` warm ones."""
+    return {name: seconds(job) for name, job in jobs.items()}, rounds_of(jobs, rounds)
 
 
 def ratio(slow, fast):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,10 @@ from jax.tree_util import Partial
 
 from shbjax._base.keys import Stream
 from shbjax._base.packing import WORD, Draw, from_words, layout, unpool
+from shbjax._base.platforms import by_platform, draw
 from shbjax._base.tracing import fori_loop
 from shbjax._base.trees import Shapes, total_size
-from shbjax._base.xla import materialize, on_cpu, stored
+from shbjax._base.xla import materialize, stored
 
 _ONES = np.uint32(0xFFFFFFFF)
 
@@ -30,30 +31,30 @@ def _quads(key: jax.Array, count: int) -> list[jax.Array]:
     return [quads[:, word] for word in range(4)]
 
 
-def _word_pools(
-    source: Stream,
-    shapes: Shapes,
-    per_word: int,
-    convert: Callable[[jax.Array], jax.Array] = jnp.asarray,
-) -> list[jax.Array]:
-    def interleaved(pool: int, count: int) -> jax.Array:
+def _interleaved(source: Stream, pool: int, count: int, convert: Any) -> jax.Array:
+    def words() -> jax.Array:
         # As selects, the four words share one hash; XLA would repeat it for each if stacked.
         a, b, c, d = (word[:, None] for word in _quads(source.generator(pool), count))
         lane = lax.broadcasted_iota(jnp.int32, (count, 4), 1)
         return convert(jnp.where(lane == 0, a, jnp.where(lane == 1, b, jnp.where(lane == 2, c, d))))
 
+    return materialize(words)
+
+
+@functools.partial(draw, static_argnums=(1, 2, 3))
+def _word_pools(source: Stream, shapes: Shapes, per_word: int, convert: Any) -> list[jax.Array]:
     pools = []
     for pool, (rows, width) in enumerate(layout(shapes, per_word)[0]):
         quads = -(-width // 4)
-        words = materialize(functools.partial(interleaved, pool, rows * quads))
-        pools.append(words.reshape(rows, 4 * quads))
+        pools.append(_interleaved(source, pool, rows * quads, convert).reshape(rows, 4 * quads))
     return pools
 
 
 @jax.jit(static_argnums=1)
 def signs(source: Stream, shapes: Shapes) -> Draw:
     """Independent values of +1 and -1, in float32."""
-    return Partial(_expand_signs, from_words(_word_pools(source, shapes, WORD), shapes))
+    pools = _word_pools(source, shapes, WORD, jnp.asarray)
+    return Partial(_expand_signs, from_words(pools, shapes))
 
 
 def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> jax.Array:
@@ -79,22 +80,28 @@ def _bernoulli_words(source: Stream, pool: int, count: int, rate: jax.Array) -> 
                 mask = jnp.where(index == 0, start, mask)
         return mask
 
-    mask, first = jnp.zeros(count, jnp.uint32), 0
-    if not on_cpu():  # rates of 1/16 or more then leave the loop nothing to do
-        mask, first = stored(refine(jnp.int32(1), refine(jnp.int32(0), mask))), 2
-    mask = fori_loop(jnp.int32(first), passes, refine, mask)
-    return jnp.where(rate < 1, mask, _ONES)
+    def after(first: int) -> jax.Array:
+        mask = jnp.zeros(count, jnp.uint32)
+        for index in range(first):
+            mask = refine(jnp.int32(index), mask)
+        return fori_loop(jnp.int32(first), passes, refine, stored(mask) if first else mask)
+
+    # With two passes written out, rates of 1/16 or more leave the loop nothing to do.
+    return jnp.where(rate < 1, by_platform(lambda: after(0), lambda: after(2)), _ONES)
+
+
+@functools.partial(draw, static_argnums=1)
+def _bernoulli_pools(source: Stream, shapes: Shapes, rate: jax.Array) -> list[jax.Array]:
+    return [
+        _bernoulli_words(source, pool, math.prod(shape), rate).reshape(shape)
+        for pool, shape in enumerate(layout(shapes, WORD)[0])
+    ]
 
 
 @jax.jit(static_argnums=1)
 def mask(source: Stream, shapes: Shapes, rate: Any) -> Draw:
     """Booleans, each true with probability `rate`. A NaN rate selects everything."""
-    rate = jnp.asarray(rate, jnp.float32)
-    pools = [
-        _bernoulli_words(source, pool, math.prod(shape), rate).reshape(shape)
-        for pool, shape in enumerate(layout(shapes, WORD)[0])
-    ]
-    return from_words(pools, shapes)
+    return from_words(_bernoulli_pools(source, shapes, jnp.asarray(rate, jnp.float32)), shapes)
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -3,7 +3,6 @@
 import enum
 import functools
 import hashlib
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -165,27 +164,3 @@ def for_keeping(program: Any, stand_in: Callable[[core.JaxprEqn], Any] | None = 
         return jaxpr.replace(eqns=eqns, outvars=[*map(own, jaxpr.outvars)])
 
     return rewritten(program) if isinstance(program, core.Jaxpr) else program.map_jaxpr(rewritten)
-
-
-def size_in_bytes(like: Any) -> int:
-    dtype = getattr(like, "dtype", None)  # tokens have none
-    return 0 if dtype is None else math.prod(like.shape) * dtype.itemsize
-
-
-def peak_bytes(jaxpr: core.Jaxpr, shared: int = 0) -> int:
-    """The most memory that is live at once if nothing is fused, which XLA seldom exceeds.
-
-    It leaves out closed-over arrays, and the first `shared` inputs.
-    """
-    last_use = {}
-    for position, atoms in enumerate([*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]):
-        last_use.update({atom: position for atom in atoms if isinstance(atom, core.Var)})
-    uncounted = {*jaxpr.constvars, *jaxpr.invars[:shared]}
-    peak = live = sum(size_in_bytes(var.aval) for var in jaxpr.invars[shared:])
-    for position, eqn in enumerate(jaxpr.eqns):
-        live += sum(size_in_bytes(var.aval) for var in eqn.outvars)
-        peak = max(peak, live + max(map(peak_bytes, core.jaxprs_in_params(eqn.params)), default=0))
-        touched = {atom for atom in (*eqn.invars, *eqn.outvars) if isinstance(atom, core.Var)}
-        dead = (v for v in touched - uncounted if last_use.get(v, position) == position)
-        live -= sum(size_in_bytes(var.aval) for var in dead)
-    return peak

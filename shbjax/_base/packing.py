@@ -84,7 +84,7 @@ def per_leaf(make: Callable[[int], jax.Array], count: int) -> list[jax.Array]:
 
 
 def from_words(pools: list[jax.Array], shapes: Shapes) -> Draw:
-    """Booleans from packed words. Awkward leaves are unpacked now, to a byte a coordinate."""
+    """Booleans from packed words. A CPU unpacks awkward leaves now, to a byte a coordinate."""
     slots = layout(shapes, WORD)[1]
 
     def share(i: int) -> jax.Array:
@@ -92,7 +92,9 @@ def from_words(pools: list[jax.Array], shapes: Shapes) -> Draw:
 
     shares = dict(enumerate(per_leaf(share, len(shapes))))
     if awkward := [i for i, shape in enumerate(shapes) if _is_awkward(shape)]:
-        shares |= materialize(lambda: {i: _unpack(shares[i], slots[i].columns) for i in awkward})
+        shares |= materialize(
+            lambda: {i: _unpack(shares[i], slots[i].columns) for i in awkward}, only_on_cpu=True
+        )
     return Partial(_expand_bits, list(shares.values()))
 
 

@@ -15,8 +15,9 @@ from shbjax._base.trees import PyTree
 
 #: Arrays from two traces are compared at up to this many evenly spread elements.
 _COMPARED_ELEMENTS = 2**14
-#: For each function that has passed, the structure of its trace.
-_PASSED: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+#: For each function that has passed, the structures of its last few traces.
+_PASSED: weakref.WeakKeyDictionary[Any, tuple[str, ...]] = weakref.WeakKeyDictionary()
+_REMEMBERED = 4
 _CHANGES = (
     "{} changes from call to call: it draws from NumPy, an iterator or other Python state, and "
     "compiled code would repeat its first draw. Draw with jax.random, from the key that `sample`, "
@@ -47,7 +48,7 @@ def repeatable_trace(
     """Traces `fun`, which calls the user's `owner`. Raises unless `repeats` more traces agree."""
     trace = Trace(fun, *args)
     with contextlib.suppress(TypeError):  # the owner cannot be remembered
-        if _PASSED.get(owner) == trace.contents.structure:
+        if trace.contents.structure in _PASSED.get(owner, ()):
             return trace
     first = _look(trace)
     for _ in range(repeats(trace)):
@@ -59,7 +60,7 @@ def repeatable_trace(
         if not all(map(_same, first, _look(trace))):
             raise ValueError(refusal)
     with contextlib.suppress(TypeError):
-        _PASSED[owner] = trace.contents.structure
+        _PASSED[owner] = (trace.contents.structure, *_PASSED.get(owner, ()))[:_REMEMBERED]
     return trace
 
 

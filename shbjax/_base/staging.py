@@ -10,6 +10,7 @@ from jax.extend import core
 
 from shbjax._base import jaxprs
 from shbjax._base.cache import RecentlyUsed
+from shbjax._base.platforms import target
 from shbjax._base.trees import PyTree, flatten
 
 _SHARED: RecentlyUsed[Callable[..., PyTree]] = RecentlyUsed(64)
@@ -22,6 +23,7 @@ class Trace:
         jaxpr: Takes `consts`, then the leaves of the arguments.
         consts: The arrays that `fun` closes over.
         output: The shapes of its result.
+        platform: The one whose forms it holds, or None if it holds all.
     """
 
     def __init__(self, fun: Callable[..., PyTree], *args: PyTree) -> None:
@@ -29,7 +31,7 @@ class Trace:
             closed, self.output = jax.make_jaxpr(lambda *xs: fun(*xs), return_shape=True)(*args)
         # While JAX's own float32 copy of a NumPy array lives, it hides changes to the original.
         self.consts = [x.base if _wraps_an_array(x) else x for x in closed.consts]
-        self.fun, inner = fun, closed.jaxpr
+        self.fun, self.platform, inner = fun, target(), closed.jaxpr
         self.jaxpr = core.Jaxpr(
             [],
             [*inner.constvars, *inner.invars],

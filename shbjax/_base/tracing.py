@@ -1,7 +1,7 @@
 """Control flow that suits eager calls, `jit` and `vmap` alike."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +13,10 @@ from jax import lax
 T = TypeVar("T")
 #: A program with thousands of arguments takes minutes to compile.
 _MOST_STACKED = 64
+
+#: True while `run` traces steps that it takes back if they leave a NaN. JAX keeps a separate trace
+#: of a jitted function for each value.
+UNGUARDED = jax.make_user_context(False)
 
 with jax.core.eval_context():  # the first import may itself be under `jit`
     _EAGER = jax.extend.core.get_opaque_trace_state()
@@ -61,6 +65,17 @@ def _any_lane_rule(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array,
     return any_lane(jnp.any(flag, axis=0) if batched[0] else flag), False
 
 
+@jax.custom_batching.custom_vmap
+def lane_count(*arrays: Any) -> jax.Array:
+    """A constant: the number of lanes of each `vmap` over any of the arrays, multiplied."""
+    return jnp.float32(1)
+
+
+@lane_count.def_vmap
+def _lane_count_rule(size: int, batched: Any, *arrays: Any) -> tuple[jax.Array, bool]:
+    return (size if any(batched) else 1) * lane_count(*arrays), False
+
+
 def manual_axes() -> tuple[str, ...]:
     """The axes of the `pmap` or `shard_map` that the caller is under."""
     return jax.sharding.get_abstract_mesh().manual_axes
@@ -79,6 +94,29 @@ def varying_as(tree: T, like: Any) -> T:
         return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree, like) if manual_axes() else tree
+
+
+def packing(likes: Sequence[Any]) -> tuple[Callable[[Any], Any], Callable[[Any], list[Any]]]:
+    """Functions to and from a form in which the scalars of each type are one vector.
+
+    A loop then updates them with one kernel, where it would take one for each.
+    """
+    groups: dict[Any, list[int]] = {}
+    for i, like in enumerate(likes):
+        is_plain = not like.shape and isinstance(like.dtype, np.dtype)
+        groups.setdefault((like.dtype, _varying(like)) if is_plain else i, []).append(i)
+
+    def pack(leaves: Sequence[Any]) -> list[Any]:
+        parts = ([leaves[i] for i in group] for group in groups.values())
+        return [jnp.stack(part) if len(part) > 1 else part[0] for part in parts]
+
+    def unpack(parts: Sequence[Any]) -> list[Any]:
+        found: dict[int, Any] = {}
+        for group, part in zip(groups.values(), parts, strict=True):
+            found.update(zip(group, jnp.unstack(part) if len(group) > 1 else [part], strict=True))
+        return [found[i] for i in range(len(likes))]
+
+    return pack, unpack
 
 
 def as_carry(body: Callable[[T], T], start: T) -> T:

@@ -4,6 +4,7 @@ The scripts are in benchmarks/. To see what one is for, make it do the plain thi
 """
 
 import math
+import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -13,30 +14,36 @@ import numpy as np
 import optax
 from jax import lax
 
+from shbjax._base.costs import longest_sum_in_a_loop
+from shbjax._base.platforms import by_platform, by_size
 from shbjax._base.tracing import any_lane, only_when, while_loop
 
 T = TypeVar("T")
 
+_ONLY_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 #: Compiler options for `jax.jit` under which the CPU backend perturbs each layer just before it is
-#: used, so that an SPSA step holds about one perturbed layer at a time (memory.py).
-LOW_MEMORY = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    # By default, layers merge into one library call that needs all their weights at once.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
-_SMALL_ON_CPU, _SMALL_ELSEWHERE = 2**10, 2**22
+#: used, so that an SPSA step holds about one perturbed layer at a time (memory.py). By default,
+#: layers merge into one library call that needs all their weights at once.
+LOW_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED", **_ONLY_PRODUCTS}
+#: XLA uses half of a wide vector unit unless it is asked (interfaces.py, run).
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+#: By default, a step of under five kernels launches them one by one (interfaces.py, run).
+_CUDA_OPTIONS: dict[str, Any] = {"xla_gpu_graph_min_graph_size": 1}
+_SHORT_SUM = 256
 _LONG_ROW, _ALIGNMENT = 32, 64
 
 
-def on_cpu() -> bool:
-    """Chooses between forms. On a GPU, each loop or branch adds about 10 µs (main_job.py)."""
-    return jax.default_backend() == "cpu"
+def options_for(device: Any) -> dict[str, Any]:
+    """The compiler options of our own programs. One that the user has set is left alone."""
+    ours = _CPU_OPTIONS if device.platform == "cpu" else {}
+    ours = _CUDA_OPTIONS if "cuda" in device.client.platform_version.lower() else ours
+    return {name: x for name, x in ours.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
-def is_small(tree: Any) -> bool:
-    """Whether a pass over the tree costs less than a loop or a branch (sweeps.py)."""
-    size = sum(math.prod(jnp.shape(leaf)) for leaf in jax.tree.leaves(tree))
-    return size <= (_SMALL_ON_CPU if on_cpu() else _SMALL_ELSEWHERE)
+def options_for_lanes(device: Any, jaxpr: Any) -> dict[str, Any]:
+    """Under `vmap`, a CPU's library is slower than XLA's own loops at short sums (sweeps.py)."""
+    is_short = device.platform == "cpu" and 0 < longest_sum_in_a_loop(jaxpr) <= _SHORT_SUM
+    return options_for(device) | (_ONLY_PRODUCTS if is_short else {})
 
 
 def stored(tree: T) -> T:
@@ -48,14 +55,14 @@ def stored(tree: T) -> T:
     return lax.optimization_barrier(tree)
 
 
-def materialize(make: Any) -> Any:
+def materialize(make: Any, *, only_on_cpu: bool = False) -> Any:
     """`stored(make())`, also on the CPU of jax 0.10, which fuses across barriers but not branches.
 
     Without it, each coordinate would hash its random word anew (main_job.py).
     """
     traced = jax.jit(make)
-    return lax.platform_dependent(
-        cpu=lambda: only_when(stored(True), traced), default=lambda: stored(traced())
+    return by_platform(
+        lambda: only_when(stored(True), traced), traced if only_on_cpu else lambda: stored(traced())
     )
 
 
@@ -65,6 +72,23 @@ def kept_in_loop(tree: T) -> T:
     XLA would widen or hash them ahead of the loop, and hold the result (memory.py, bfloat16).
     """
     return lax.optimization_barrier(tree)
+
+
+def after(first: Any, tree: T) -> T:
+    """The tree, but on a CPU only once the float scalars in `first` are known.
+
+    Left to itself, it runs large kernels side by side, so that they lose each other's cache; and
+    it copies the parameters rather than wait for their last reader (interfaces.py, sweep).
+    """
+    scalars = [x for x in jax.tree.leaves(first) if not jnp.ndim(x)]
+    floats = [x for x in scalars if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
+    return by_platform(lambda: _after(floats, tree), lambda: tree)
+
+
+@jax.jit
+def _after(scalars: list[jax.Array], tree: T) -> T:
+    never = jnp.any(jnp.stack([(x > 0) & (x < 0) for x in scalars]))
+    return jax.tree.map(lambda x: jnp.where(never, jnp.zeros((), x.dtype), x), tree)
 
 
 def rounded(wide: jax.Array, dtype: Any) -> jax.Array:
@@ -118,6 +142,7 @@ def replaced_if(due: jax.Array, make: Any, old: T) -> tuple[Any, T]:
     def replace(carry: Any) -> Any:
         return np.False_, jax.tree.map(lambda a, b: jnp.where(due, a, b), make(), carry[1])
 
-    if is_small(old):
-        return replace((due, old))
-    return while_loop(lambda carry: carry[0], replace, (any_lane(due), old))
+    def in_a_loop() -> Any:
+        return while_loop(lambda carry: carry[0], replace, (any_lane(due), old))
+
+    return by_size(old, lambda: replace((due, old)), in_a_loop)

@@ -58,11 +58,15 @@ class Order(NamedTuple):
     rows: jax.Array
     first: jax.Array
 
+    def only(self, step: Any) -> "Order":
+        """The order of one of its steps."""
+        place = step - self.first
+        rows = jax.lax.dynamic_index_in_dim(self.rows, place, allow_negative_indices=False)
+        return Order(self.data, rows, step)
+
     def batch(self, key: Any, step: Any) -> PyTree:
-        place = jnp.asarray(step, jnp.int32) - self.first
-        rows = jax.lax.dynamic_index_in_dim(
-            self.rows, place, 0, False, allow_negative_indices=False
-        )
+        """The batch of its first step."""
+        rows = self.rows[0]
         leaves, structure = flatten(self.data.arrays)
         pairs = zip(leaves, self.data.row_axes, strict=True)
         return structure.unflatten(_taken(array, rows, axes) for array, axes in pairs)

@@ -1,6 +1,7 @@
 """What the estimators share: their common settings, and measuring a slope along a line."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from jax.tree_util import Partial
 from shbjax._base.checks import RADIUS, ScalarOrSchedule
 from shbjax._base.keys import Tag
 from shbjax._base.packing import Draw
-from shbjax._base.tracing import stacked_map
+from shbjax._base.platforms import by_size, is_tiny
 from shbjax._base.trees import PyTree, flatten, widen
-from shbjax._base.xla import is_small, kept_in_loop
+from shbjax._base.xla import kept_in_loop
 from shbjax._estimators import resolution
+from shbjax._estimators.batching import each_probe
 from shbjax._estimators.blocks import Blocks, check_blocks, drawn, weighted
 from shbjax._estimators.protocol import Estimate, Query, pooled
 from shbjax._estimators.stencils import Stencil, make_stencil
@@ -105,8 +107,8 @@ class Slope(NamedTuple):
 @jax.jit
 def shifted(leaves: Leaves, direction: Draw, block: Draw | None, distance: Any) -> Leaves:
     """A new point along the direction. The leaves are never perturbed and restored in place."""
-    if not is_small(leaves):
-        leaves, direction, block, distance = kept_in_loop((leaves, direction, block, distance))
+    given = leaves, direction, block, distance
+    leaves, direction, block, distance = by_size(leaves, lambda: given, lambda: kept_in_loop(given))
     # Even with no block this ends in a select, which keeps XLA's CPU backend from handing the
     # arithmetic to a slower library along with the objective's first reduction.
     weights = [distance] * len(leaves) if block is None else block(leaves)
@@ -138,13 +140,15 @@ def _distance(stencil: Stencil, index: Any, radius: Any) -> jax.Array:
 
 @jax.jit(static_argnums=0)
 def slope_from(stencil: Stencil, values: jax.Array, aux: Any, centre: Any, radius: Any) -> Slope:
-    wide = widen(values)
+    # As scalars, since each reduction would be a kernel of its own.
+    wide = jnp.unstack(widen(values))
+    base = wide[0] if centre is None else widen(centre)
     # Differences of nearby values are exact, so take them before weighting.
-    differences = wide - (wide[0] if centre is None else widen(centre))
-    difference = jnp.sum(differences * np.asarray(stencil.weights, wide.dtype))
+    terms = ((x - base) * weight for x, weight in zip(wide, stencil.weights, strict=True))
+    difference = functools.reduce(jnp.add, terms)
     return Slope(
-        difference / jnp.asarray(radius, wide.dtype),
-        jnp.mean(wide),
+        difference / jnp.asarray(radius, difference.dtype),
+        functools.reduce(jnp.add, wide) / len(wide),
         pooled(aux),
         resolution.evidence(difference, values, radius),
     )
@@ -171,8 +175,7 @@ class Prober(NamedTuple):
             moved = shifted(self.leaves, direction, block, distance)
             return self.evaluate(moved, 1 + line * count + index)
 
-        # A loop holds one perturbed copy at a time, and compiles the objective once.
-        values, aux = stacked_map(point, count, unroll=is_small(self.leaves) and count <= 2)
+        values, aux = each_probe(point, count, unroll=is_tiny(self.leaves) and count <= 2)
         return slope_from(self.stencil, values, aux, self.centre, self.radius)
 
     def from_one_line(self, direction: Draw, block: Draw | None) -> Estimate:

@@ -85,9 +85,8 @@ def check_radius(params: PyTree, radii: Any) -> None:
 
 def evidence(difference: jax.Array, values: jax.Array, radius: Any) -> jax.Array:
     """+1 if the `difference` stands above the rounding of the values, -1 if blind, else 0."""
-    rounding = float(jnp.finfo(values.dtype).eps) * jnp.max(jnp.abs(values)).astype(
-        difference.dtype
-    )
+    largest = functools.reduce(jnp.maximum, jnp.unstack(jnp.abs(values)))
+    rounding = float(jnp.finfo(values.dtype).eps) * largest.astype(difference.dtype)
     blind = rounding > _HIDDEN_SLOPE * jnp.asarray(radius, difference.dtype)
     found = jnp.where(jnp.abs(difference) > rounding, 1, jnp.where(blind, -1, 0))
     return jnp.where(jnp.isfinite(difference), found, NOT_A_NUMBER).astype(jnp.int32)

@@ -11,8 +11,9 @@ from shbjax._base import draws
 from shbjax._base.checks import check_choice, check_count
 from shbjax._base.keys import Stream
 from shbjax._base.packing import Draw
-from shbjax._base.tracing import fori_loop, stacked_map
+from shbjax._base.tracing import fori_loop
 from shbjax._base.trees import shapes_of, widen
+from shbjax._estimators.batching import batched_if_it_fits, each_probe
 from shbjax._estimators.blocks import weighted
 from shbjax._estimators.probing import Leaves, Prober, Probing, Slope, scaled
 from shbjax._estimators.protocol import Estimate, Query, pooled
@@ -39,7 +40,7 @@ class SPSA(Probing):
             int for forward ones (default 1).
         blocks: Perturb and update only a random block, shared by the step's probes.
         parallel: Evaluate the directions together under `vmap`, which needs `num_probes` times
-            the memory. By default they are taken one after another.
+            the memory. By default only an accelerator does, and only where that is little.
         precision: The matmul precision of the probes. None keeps JAX's setting, under which a GPU
             rounds float32 inputs to about 1e-3.
 
@@ -74,7 +75,7 @@ class SPSA(Probing):
         if self.parallel:
             lines = jax.vmap(probe)(np.arange(count, dtype=np.int32))
         else:
-            lines = stacked_map(probe, count)
+            lines = each_probe(probe, count)
         mean = _mean_of_lines(self.directions, self.parallel, source, lines.slope, leaves)
         grad, evaluations = weighted(mean, block), count * len(prober.stencil.offsets)
         evidence, steepest = jnp.max(lines.evidence), jnp.max(abs(lines.slope))
@@ -93,12 +94,17 @@ def _mean_of_lines(
         direction = _DIRECTIONS[directions](source._replace(number=probe), shapes_of(leaves))
         return scaled(direction, slopes[probe] / len(slopes), leaves)
 
-    if parallel:
-        total = [jnp.sum(rows, axis=0) for rows in jax.vmap(term)(jnp.arange(len(slopes)))]
-    else:
+    def summed(terms: Leaves) -> Leaves:
+        return [jnp.sum(rows, axis=0) for rows in terms]
+
+    def in_turn(term: Any) -> Leaves:
         # Made from a slope, so that the sums are not allocated while the probes still run.
         zeros = [jnp.full_like(widen(leaf), 0 * slopes[0]) for leaf in leaves]
-        total = fori_loop(
-            0, len(slopes), lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros
-        )
+        span = np.int32(0), np.int32(len(slopes))
+        return fori_loop(*span, lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros)
+
+    if parallel:
+        total = summed(jax.vmap(term)(jnp.arange(len(slopes))))
+    else:
+        total = batched_if_it_fits(term, len(slopes), in_turn, summed)
     return [part.astype(leaf.dtype) for part, leaf in zip(total, leaves, strict=True)]

@@ -116,7 +116,7 @@ class RunJob:
 
     def advance(self) -> None:
         before, supply, began = self._now, self._supply, time.perf_counter()
-        span = before.step, self._end, self._notes.get("pace", 1)
+        span = before.step, self._end, supply.compiled.whole_blocks(self._notes.get("pace", 1))
         if not (ready := supply.turn_to(before.state, *span)):
             if self.total is not None:
                 raise ValueError(

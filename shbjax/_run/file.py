@@ -166,7 +166,8 @@ class RunFile:
         """Compares the objective's first values, and its value at the stored parameters."""
         values = np.asarray(state.history[self._value_name], np.float64)
         finite = values[np.isfinite(values)]
-        coarse = not stored.has_our_backend or any(map(is_narrow, jax.tree.leaves(start.params)))
+        coarse = any(map(is_narrow, jax.tree.leaves(start.params)))
+        coarse |= not stored.is_from(self._compiled.platform)
         tolerance = _COARSE_TOLERANCE if coarse else _TOLERANCE
         floor = _NEAR_ZERO * tolerance * (finite[0] - finite.min() if len(finite) else 0)
         redraw = int(not stored.has_our_draws)

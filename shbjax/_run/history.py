@@ -13,7 +13,7 @@ from shbjax._base.tracing import is_traced, only_when
 from shbjax._base.trees import blank, inner, wide_dtype, widen
 from shbjax._drivers.result import FAILURES, Result
 from shbjax._run.model import Inputs, as_columns, metrics_of
-from shbjax._run.plan import Plan, Reader
+from shbjax._run.plan import MAX_COUNT, Plan, Reader
 from shbjax._run.propose import Cost, Proposal
 
 
@@ -27,6 +27,8 @@ class Facts:
     row_cost: int
     #: The columns that come from `validate`.
     validated: tuple[str, ...]
+    #: The column of the estimate's value.
+    value_name: str
 
 
 def first_row(step: Any, record_every: int) -> Any:
@@ -73,8 +75,10 @@ def _entries(plan: Plan, state: Result, inputs: Inputs, special: Any, after: Any
             return reader(plan.model.split.whole(state.params, inputs.frozen), state.opt_state)
         if name in special:
             return special[name]()
-        if name in ("params", "evaluations"):
-            return state.params if name == "params" else state.num_evaluations
+        if name == "params":
+            return state.params
+        if name == "evaluations":  # within an unguarded block, the count can wrap around
+            return jnp.where(state.num_evaluations < 0, MAX_COUNT, state.num_evaluations)
         return _field(name, state.opt_state, after)
 
     return {name: read(name, reader) for name, reader in plan.record}
@@ -119,7 +123,7 @@ def row_of(
     validation = periodic(plan.validate_every, lambda: _validation(plan, state, inputs))
     cost = int(("value", None) in plan.record and value is None)
     spent = (step % plan.record_every == 0).astype(jnp.int32) if cost else 0
-    facts = Facts(proposal.cost, cost, tuple(validation))
+    facts = Facts(proposal.cost, cost, tuple(validation), proposal.value_name)
     return _joined(own, proposal.metrics, validation), spent, facts
 
 

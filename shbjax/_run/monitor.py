@@ -104,12 +104,19 @@ def place_of(step: Any) -> jax.Array:
     return jnp.where(step < _FIRST, step, jnp.where(step & 1 == 1, spread, latest))
 
 
-def with_value(values: jax.Array, value: jax.Array, step: Any, wanted: Any = None) -> jax.Array:
-    place, value = place_of(step), value.astype(values.dtype)
-    if wanted is not None:
-        old = lax.dynamic_index_in_dim(values, place, keepdims=False, allow_negative_indices=False)
-        value = jnp.where(wanted, value, old)
+def with_value(values: jax.Array, value: jax.Array, step: Any, wanted: Any) -> jax.Array:
+    place = place_of(step)
+    old = lax.dynamic_index_in_dim(values, place, keepdims=False, allow_negative_indices=False)
+    value = jnp.where(wanted, value.astype(values.dtype), old)
     return lax.dynamic_update_index_in_dim(values, value, place, 0, allow_negative_indices=False)
+
+
+def with_values(monitor: Monitor, values: jax.Array, first: Any, count: Any) -> jax.Array:
+    """`with_value` for each of the first `count` values, which are from step `first` on."""
+    at = samples(jnp, monitor, first + count)[0]
+    due = (at >= first) & (at < first + count) & (place_of(at) == np.arange(len(at)))
+    found = values.at[at - first].get(mode="clip", wrap_negative_indices=False)
+    return jnp.where(due, found.astype(monitor.values.dtype), monitor.values)
 
 
 def samples(xp: Any, monitor: Monitor, steps: Any) -> tuple[Any, Any]:

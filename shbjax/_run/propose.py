@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from shbjax._base import xla
 from shbjax._base.repeatable import checked_trace
 from shbjax._base.staging import Trace
+from shbjax._base.tracing import UNGUARDED
 from shbjax._base.trees import PyTree, widen
 from shbjax._drivers.result import Result
 from shbjax._estimators import objective
@@ -92,6 +94,8 @@ def propose(plan: Plan, state: Result, inputs: Inputs, step: Any, *, reuse: bool
     found, estimator_state = checked(*owner, estimated, params)(params)
     outputs, count, centre = found.aux, known["count"], 0
     found = found._replace(aux=None, evaluations=found.evaluations if count is None else count)
+    if oracle.estimator is None and UNGUARDED.value:
+        found = found._replace(grad=xla.after(found.value, found.grad))
     exact = gives_objective(oracle.estimator)
     value = found.value if exact else None
     # Model state must come from the parameters themselves, never from a probe.

@@ -17,11 +17,12 @@ from shbjax._drivers.drive import check_interval, drive
 from shbjax._drivers.result import Result, Status, warn_of_failure
 from shbjax._estimators.oracle import Oracle
 from shbjax._estimators.protocol import Estimator
-from shbjax._run import history, loop, options
+from shbjax._run import history, options
 from shbjax._run.chunks import RunJob
 from shbjax._run.model import Inputs, Model, Split
 from shbjax._run.plan import Plan, Reader
 from shbjax._run.start import begin
+from shbjax._run.traced import run_traced
 from shbjax._storage.files import PathLike
 
 
@@ -164,7 +165,7 @@ def run(
             )
         inputs = inputs._replace(frozen=jax.tree.map(jnp.asarray, inputs.frozen))
         state = begin(plan, params, key, model_state)[0]
-        result, facts, most = loop.run_traced(plan, state, inputs, length, start)
+        result, facts, most = run_traced(plan, state, inputs, length, start)
         history.check_continues(earlier, result.history)
         statuses.report(result.status)
         was_running = not isinstance(params, Result) or state.status == Status.HEALTHY

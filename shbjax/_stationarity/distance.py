@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from shbjax._base.checks import Setting, check_count
 from shbjax._base.trees import PyTree, select, wide_zeros, widen
+from shbjax._base.xla import replaced_if
 from shbjax._stationarity.protocol import Observation, Verdict, count, scalar
 
 _RATIO = Setting("ratio", lambda x: (x > 1) & (x < 100), "between 1 and 100, such as 1.5")
@@ -57,7 +58,7 @@ class DistanceTest:
         if seen.params is None:
             raise TypeError("DistanceTest needs the params: update(grads, state, params).")
         steps, here = state.stage_steps, jax.tree.map(widen, seen.params)
-        anchor = select(steps == 0, here, state.anchor)
+        never, anchor = replaced_if(steps == 0, lambda: here, state.anchor)
         now, before = (n.astype(seen.energy.dtype) for n in (steps, state.checked_at))
 
         def squared_distance() -> jax.Array:
@@ -73,4 +74,6 @@ class DistanceTest:
         measured = check & jnp.isfinite(distance)
         checked = select(measured, (steps, distance), (state.checked_at, state.checked_distance))
         rest = [jnp.where(stationary, 0, x) for x in (steps + 1, *checked)]
-        return DistanceState(anchor, rest[0], rest[1], rest[2], slope), Verdict(slope, stationary)
+        return DistanceState(anchor, rest[0], rest[1], rest[2], slope), Verdict(
+            slope, stationary, retracted=never
+        )

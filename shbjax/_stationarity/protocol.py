@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 import jax
 import jax.numpy as jnp
 
+from shbjax._base.platforms import by_size
 from shbjax._base.tracing import any_lane, only_when
 from shbjax._base.trees import PyTree, inner, wide_dtype
-from shbjax._base.xla import is_small
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Observation(NamedTuple):
 
     def measure_if(self, due: jax.Array, measure: Callable[[], T]) -> T:
         """`measure()`, for scalars that cost a pass. When it is not due, it may give zeros."""
-        return measure() if is_small(self.grad) else only_when(any_lane(due), measure)
+        return by_size(self.grad, measure, lambda: only_when(any_lane(due), measure))
 
 
 class Verdict(NamedTuple):

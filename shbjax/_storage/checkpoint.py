@@ -43,10 +43,9 @@ class Stored(NamedTuple):
         software = self.header["software"]
         return f" jax {jax.__version__}," in software and not software.startswith("shbjax 0.1.")
 
-    @property
-    def has_our_backend(self) -> bool:
+    def is_from(self, platform: str) -> bool:
         backend = self.header["software"].partition(" on ")[2] or "cpu"  # 0.1 did not name it
-        return backend.startswith(jax.default_backend())
+        return backend.startswith(platform)
 
     def fingerprint(self, name: str) -> Fingerprint:
         if name not in self.header["digests"]:  # a kind of input that it did not have
@@ -98,7 +97,7 @@ class Checkpoint:
         functions = [each.function for each in contents.callbacks if each.has_results]
         callbacks = [identity(function) for function in functions]
         self.watch(*functions)
-        software = f"{_versions()} on {jax.default_backend()}"
+        software = f"{_versions()} on {trace.platform or jax.default_backend()}"
         self._prints["program"] = fingerprint(parts)
         self._header |= {"software": software, "callbacks": callbacks}
         if stored is None:

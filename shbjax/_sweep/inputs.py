@@ -13,7 +13,7 @@ from shbjax._base.checks import check_count, representable
 from shbjax._base.keys import key_words
 
 #: Working memory for one device's batch. A CPU is fastest while that stays near its cache.
-_CPU_BYTES, _ACCELERATOR_SHARE = 2**25, 0.25
+_CPU_BYTES, _ACCELERATOR_SHARE = 2**28, 0.25
 #: Work is safe only between batches, so a sweep that saves or calls Python should have several.
 _LEAST_BATCHES = 8
 

@@ -10,26 +10,55 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shbjax._base import host, jaxprs
+from shbjax._base import host
+from shbjax._base.costs import peak_bytes
+from shbjax._base.platforms import platform_of, tracing_for
 from shbjax._base.repeatable import checked_trace
+from shbjax._base.staging import Trace
 from shbjax._base.trees import PyTree, blank, flatten
+from shbjax._base.xla import options_for_lanes
 from shbjax._drivers import statuses
 from shbjax._drivers.programs import Program
 from shbjax._drivers.result import Result, Status
 from shbjax._sweep.inputs import batch_size_for, read_devices
 
+#: Runs that need the guard are repeated in batches of this share of the usual size.
+_REPEATED_SHARE = 1 / 4
 
-def _over(mesh: Mesh, one: Callable[..., PyTree]) -> Callable[..., list[jax.Array]]:
+
+def _traced(
+    fn: Callable[..., PyTree], keys: Any, axes: dict[str, np.ndarray], platform: str, repeats: bool
+) -> Trace:
+    with tracing_for(platform):
+        return checked_trace(
+            "The function",
+            fn,
+            lambda key, point: statuses.with_status(lambda: fn(key, **point), repeats),
+            jax.ShapeDtypeStruct(keys.shape[1:], keys.dtype),
+            {name: jax.typeof(np.zeros(v.shape[1:], v.dtype)) for name, v in axes.items()},
+        )
+
+
+def _over(mesh: Mesh, trace: Trace, one: Callable[..., PyTree]) -> Callable[..., list[jax.Array]]:
     def share(consts: Any, *inputs: Any) -> list[jax.Array]:
         if len(inputs[0]) == 1:
             outputs = one(consts, *jax.tree.map(lambda x: x[0], inputs))
             return [jnp.asarray(output)[None] for output in jax.tree.leaves(outputs)]
         return jax.tree.leaves(jax.vmap(functools.partial(one, consts))(*inputs))
 
+    options = options_for_lanes(mesh.devices[0], trace.jaxpr)
     spec = PartitionSpec(*mesh.axis_names)
     # Unlike automatic sharding, shard_map lets each device end its loops on its own.
     specs: Any = {"in_specs": (PartitionSpec(), spec, spec), "out_specs": spec}
-    return jax.jit(jax.shard_map(share, mesh=mesh, check_vma=False, **specs))
+    return jax.jit(
+        jax.shard_map(share, mesh=mesh, check_vma=False, **specs), compiler_options=options
+    )
+
+
+def _compiled(trace: Trace, mesh: Mesh) -> Program:
+    program = Program(trace, functools.partial(_over, mesh, trace), "sweep", mesh)
+    program.consts = [host.put(x, NamedSharding(mesh, PartitionSpec())) for x in trace.consts]
+    return program
 
 
 class SweepJob:
@@ -54,21 +83,17 @@ class SweepJob:
         self.shape = (*map(len, axes.values()), len(keys))
         self.total, self.done = math.prod(self.shape), 0
         self.file: Any = None
-        self.trace = trace = checked_trace(
-            "The function",
-            fn,
-            lambda key, point: statuses.with_status(lambda: fn(key, **point)),
-            jax.ShapeDtypeStruct(keys.shape[1:], keys.dtype),
-            {name: jax.typeof(np.zeros(v.shape[1:], v.dtype)) for name, v in axes.items()},
-        )
         chosen = read_devices(devices, self.total)
-        mesh = Mesh(np.array(chosen), ("runs",))
-        self._sharding = NamedSharding(mesh, PartitionSpec("runs"))
-        self.shared = not self._sharding.is_fully_addressable
-        self._program = program = Program(trace, functools.partial(_over, mesh), "sweep", mesh)
-        program.consts = [host.put(x, NamedSharding(mesh, PartitionSpec())) for x in trace.consts]
+        self._mesh = mesh = Mesh(np.array(chosen), ("runs",))
+        self.shared = not NamedSharding(mesh, PartitionSpec()).is_fully_addressable
+        traced = functools.partial(_traced, fn, keys, axes, platform_of(chosen[0]))
+        self.trace = trace = traced(True)
+        if trace.calls_out:  # side effects must not be repeated
+            self.trace = trace = traced(False)
+        self._program = program = _compiled(trace, mesh)
+        self._guarded = functools.cache(lambda: _compiled(traced(False), mesh))
         if "bytes" not in program.notes:
-            program.notes["bytes"] = max(jaxprs.peak_bytes(trace.jaxpr, len(trace.consts)), 1)
+            program.notes["bytes"] = max(peak_bytes(trace.jaxpr, len(trace.consts)), 1)
         split = saved or any(each.has_results for each in trace.contents.callbacks)
         self.size = batch_size_for(batch_size, self.total, chosen, program.notes["bytes"], split)
         likes = jax.tree.leaves(trace.output)
@@ -87,18 +112,30 @@ class SweepJob:
         return (np.arange(self.total) < self.done).reshape(self.shape)
 
     def compute(self, runs: np.ndarray) -> list[np.ndarray]:
-        """The columns of up to a batch of runs."""
+        """The columns of up to a batch of runs.
+
+        They go without the guard, and those that turn out to need it are repeated with it. So a
+        run's result does not depend on the others in its batch.
+        """
+        columns = self._batch(self._program, runs, self.size)
+        if len(again := np.flatnonzero(columns[-1] == statuses.REPEAT)):
+            columns, devices = [column.copy() for column in columns], self._mesh.size
+            size = devices * math.ceil(self.size * _REPEATED_SHARE / devices)
+            for part in np.split(again, range(size, len(again), size)):
+                found = self._batch(self._guarded(), runs[part], size)
+                for column, rows in zip(columns, found, strict=True):
+                    column[part] = rows
+        return columns
+
+    def _batch(self, program: Program, runs: np.ndarray, size: int) -> list[np.ndarray]:
         # A short batch repeats its last run, so that every batch has the same shape.
-        *places, seeds = np.unravel_index(
-            np.pad(runs, (0, self.size - len(runs)), "edge"), self.shape
-        )
+        *places, seeds = np.unravel_index(np.pad(runs, (0, size - len(runs)), "edge"), self.shape)
+        sharding = NamedSharding(self._mesh, PartitionSpec("runs"))
         point = {name: v[place] for (name, v), place in zip(self.axes.items(), places, strict=True)}
-        keys, point = jax.tree.map(
-            lambda x: host.put(x, self._sharding), (self.raw_keys[seeds], point)
-        )
+        keys, point = jax.tree.map(lambda x: host.put(x, sharding), (self.raw_keys[seeds], point))
         # The rows of a run that stopped are NaN by design, and `jit` must be on for shard_map.
         with jax.debug_nans(False), jax.disable_jit(False):
-            outputs = self._program(host.from_numpy(keys, self._keys), point)
+            outputs = program(host.from_numpy(keys, self._keys), point)
         return [host.to_numpy(output)[: len(runs)] for output in outputs]
 
     def store(self, columns: Sequence[np.ndarray]) -> None:

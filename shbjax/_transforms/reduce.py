@@ -1,5 +1,6 @@
 """Heavy ball whose learning rate follows a stationarity test."""
 
+import math
 from typing import Any
 
 import jax
@@ -14,10 +15,10 @@ from shbjax._base.checks import (
     Setting,
     check_floats,
 )
-from shbjax._base.tracing import unchecked_floats
-from shbjax._base.trees import PyTree
+from shbjax._base.tracing import UNGUARDED, unchecked_floats
+from shbjax._base.trees import PyTree, inner, shapes_of, total_size, widen
 from shbjax._stationarity import instability
-from shbjax._stationarity.protocol import StationarityTest, count, scalar
+from shbjax._stationarity.protocol import Observation, StationarityTest, count, scalar
 from shbjax._transforms.heavy_ball import ball_initializer, momentum_step
 from shbjax._transforms.stationarity import (
     DEFAULT_TEST,
@@ -32,6 +33,25 @@ from shbjax._transforms.stationarity import (
 _FACTOR = Setting("factor", lambda x: (x > 0) & (x <= 1), "in (0, 1], such as 0.5")
 _LOWEST, _HIGHEST = 1e-8, 1e4  # the default bounds, as multiples of the given rate
 _MAX_SKIPS = 10
+
+
+def unchecked_velocities(opt_state: PyTree) -> list[PyTree]:
+    """They keep the NaN of a gradient that was not skipped, even if a later link hides it."""
+
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, ReduceOnStationarityState)
+
+    return [x.ball.velocity for x in jax.tree.leaves(opt_state, is_ours) if is_ours(x)]
+
+
+def _unchecked(seen: Observation, grads: PyTree) -> Observation:
+    """A gradient whose square could overflow becomes NaN. That needs no pass of its own."""
+    size = total_size(shapes_of(jax.tree.leaves(grads)))
+    size *= 1 if seen.axis_name is None else jax.lax.axis_size(seen.axis_name)
+    largest = math.sqrt(float(jnp.finfo(seen.energy.dtype).max) / (2 * size + 1))
+    grad = jax.tree.map(lambda g: jnp.where(abs(widen(g)) < largest, widen(g), jnp.nan), grads)
+    energy = inner(grad, grad, seen.axis_name).astype(seen.energy.dtype)
+    return seen._replace(grad=grad, energy=energy, usable=jnp.bool(True))
 
 
 @compiled_for_tests
@@ -49,6 +69,7 @@ def _reduce(
     )
     step, scale = state.ball.ball_count, state.rate_scale
     seen = observation(grads, params, state.ball.velocity, scale, axis)
+    seen = _unchecked(seen, grads) if UNGUARDED.value else seen
     test_state, verdict = heard(test, state.test_state, seen._replace(momentum=momentum))
     scale = jnp.where(verdict.retracted, scale / 2, scale)
     guard, cut, brake = state.surge_state, jnp.ones_like(scale), jnp.ones_like(scale)

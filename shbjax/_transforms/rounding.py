@@ -69,7 +69,7 @@ def _add_dithered(leaf: jax.Array, update: jax.Array, threshold: jax.Array) -> j
     sign, exponent = (np.array(x, leaf.dtype).view(word) for x in (-0.0, np.inf))
     place, move = (bits(leaf) & exponent) - word(digits << digits), bits(update)
     under_half = place - word(1 << digits) - (move & ~sign)  # wraps around if it is over
-    promoted = under_half < bits(0.5) - bits(jnp.minimum(threshold, 0.5))
+    promoted = under_half < bits(0.5) - bits(threshold)
     return leaf + lax.bitcast_convert_type(
         jnp.where(promoted, place | move & sign, move), leaf.dtype
     )
@@ -95,6 +95,7 @@ def _apply(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
     # One threshold serves all coordinates, so it costs no hash. A Weyl sequence spreads it evenly.
     turn = jnp.asarray(source.step).astype(jnp.uint32) + source.data[0] + source.data[1]
     threshold = _uniform(turn * keys.GOLDEN_RATIO + np.uint32(2**31))
+    threshold = xla.stored(jnp.minimum(threshold, 0.5))
     leaves, structure = flatten(params)
     if any(map(is_narrow, leaves)):
         source = xla.kept_in_loop(source)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shbjax._base.checks import check_count, check_floats
+from shbjax._base.platforms import by_platform
 from shbjax._base.trees import widen
 from shbjax.problems._problem import check_shape
 
@@ -59,11 +60,18 @@ def _matmul(left: jax.Array, right: np.ndarray) -> jax.Array:
 @jax.custom_jvp
 def _times_factor(x: jax.Array) -> jax.Array:
     blocks, size = x.shape
-    if (tiled := _tiled_factor(size, x.dtype)) is None:
+
+    def whole() -> jax.Array:
         return _matmul(x, hilbert_factor(size, x.dtype))
-    near, basis, coefficients = tiled
-    moments = _matmul(x.reshape(-1, len(basis)), basis).reshape(blocks, -1)
-    return _matmul(x[:, : len(near)], near) + _matmul(moments, coefficients)
+
+    def by_tiles() -> jax.Array:
+        if (tiled := _tiled_factor(size, x.dtype)) is None:
+            return whole()
+        near, basis, coefficients = tiled
+        moments = _matmul(x.reshape(-1, len(basis)), basis).reshape(blocks, -1)
+        return _matmul(x[:, : len(near)], near) + _matmul(moments, coefficients)
+
+    return by_platform(by_tiles, whole)
 
 
 @_times_factor.defjvp
@@ -71,6 +79,13 @@ def _times_factor_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
     # The transpose of one matmul writes the gradient once; that of the tiles would pad and add.
     (x,), (dx,) = primals, tangents
     return _times_factor(x), _matmul(dx, hilbert_factor(x.shape[1], x.dtype))
+
+
+def times_factor(x: jax.Array, num_blocks: int, block_size: int) -> jax.Array:
+    """Each block times L, in at least float32."""
+    check_shape(x, (num_blocks, block_size), "This block-Hilbert problem")
+    check_floats(x, "BlockHilbert")
+    return _times_factor(widen(x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,15 +110,10 @@ class BlockHilbert:
 
     def matvec(self, x: jax.Array) -> jax.Array:
         """The product `A @ x`."""
-        reduced = self._reduce(x)
+        reduced = times_factor(x, self.num_blocks, self.block_size)
         factor = hilbert_factor(self.block_size, reduced.dtype)
         return _matmul(reduced, factor.T).astype(jnp.result_type(x))
 
     def quadratic_form(self, x: jax.Array) -> jax.Array:
         """The scalar `x @ A @ x`, in at least float32. It is never negative."""
-        return jnp.sum(jnp.square(self._reduce(x)))
-
-    def _reduce(self, x: jax.Array) -> jax.Array:
-        check_shape(x, (self.num_blocks, self.block_size), "This block-Hilbert problem")
-        check_floats(x, "BlockHilbert")
-        return _times_factor(widen(x))
+        return jnp.sum(jnp.square(times_factor(x, self.num_blocks, self.block_size)))

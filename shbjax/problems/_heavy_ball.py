@@ -13,37 +13,10 @@ from jax import lax
 
 from shbjax._base.checks import check_count
 from shbjax._base.keys import KeyLike
-from shbjax._base.tracing import any_lane
-from shbjax._base.trees import select, widen
-from shbjax._base.xla import on_cpu
-from shbjax.problems._block_hilbert import BlockHilbert, hilbert_factor
+from shbjax._base.trees import widen
+from shbjax.problems._block_hilbert import BlockHilbert, hilbert_factor, times_factor
+from shbjax.problems._logsumexp import logsumexp_and_sum
 from shbjax.problems._problem import Problem, check_shape, start_key
-
-
-def _shift_and_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A shift, and the sum of `exp(x - shift)`. A CPU seeks the maximum only if 0 will not do."""
-
-    def by_maximum() -> tuple[jax.Array, jax.Array]:
-        shift = jnp.max(x)
-        return shift, jnp.sum(jnp.exp(x - shift))
-
-    if not on_cpu():
-        return by_maximum()
-    total = jnp.sum(jnp.exp(x))
-    plain, unsafe = (jnp.zeros_like(total), total), ~((total > 1e-15) & (total < 1e30))
-    return lax.cond(any_lane(unsafe), lambda: select(unsafe, by_maximum(), plain), lambda: plain)
-
-
-@jax.custom_jvp
-def _logsumexp(x: jax.Array) -> jax.Array:
-    shift, total = _shift_and_sum(x)
-    return shift + jnp.log(total)
-
-
-@_logsumexp.defjvp
-def _logsumexp_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    shift, total = _shift_and_sum(primals[0])
-    return shift + jnp.log(total), jnp.sum(jnp.exp(primals[0] - shift) * tangents[0]) / total
 
 
 @functools.lru_cache(maxsize=16)
@@ -81,21 +54,21 @@ def _hilbert_problem(
     name: str,
     matrix: BlockHilbert,
     axis_name: str | None,
-    coupling: Callable[[jax.Array], jax.Array],
+    value: Callable[[jax.Array, jax.Array], jax.Array],
     minimum: Callable[[], float],
 ) -> Problem:
+    """`value(x, squares)` is the objective, where `squares` add up to this device's `x @ A @ x`."""
+
     @jax.jit
     def fun(params: jax.Array) -> jax.Array:
-        if axis_name is None:
-            return matrix.quadratic_form(params) + coupling(widen(params))
-        share, left = divmod(matrix.num_blocks, lax.axis_size(axis_name))
+        share, left = divmod(matrix.num_blocks, lax.axis_size(axis_name) if axis_name else 1)
         if left:
             raise ValueError(
                 f"{matrix.num_blocks} blocks do not split evenly over axis {axis_name!r}. "
                 "Make num_blocks a multiple of the number of devices."
             )
-        local = BlockHilbert(share, matrix.block_size).quadratic_form(params)
-        return lax.psum(local, axis_name) + coupling(widen(params))
+        reduced = times_factor(params, share, matrix.block_size)
+        return value(widen(params), jnp.square(reduced))
 
     def init(key: KeyLike, dtype: Any = float) -> jax.Array:
         shape = matrix.num_blocks, matrix.block_size
@@ -118,17 +91,18 @@ def hilbert_logsumexp(
     -0.003066
     """
 
-    def coupling(x: jax.Array) -> jax.Array:
-        local = _logsumexp(x)
+    def value(x: jax.Array, squares: jax.Array) -> jax.Array:
+        local, quadratic = logsumexp_and_sum(x, squares)
         if axis_name is None:
-            return local
+            return quadratic + local
         # Unlike an all_gather, these show shard_map that every device has the same total.
         shift = lax.pmax(lax.stop_gradient(local), axis_name)
-        return shift + jnp.log(lax.psum(jnp.exp(local - shift), axis_name))
+        total, quadratic = lax.psum((jnp.exp(local - shift), quadratic), axis_name)
+        return quadratic + (shift + jnp.log(total))
 
     matrix = BlockHilbert(num_blocks, block_size)
     minimum = functools.partial(_logsumexp_minimum, num_blocks, block_size)
-    return _hilbert_problem("J1", matrix, axis_name, coupling, minimum)
+    return _hilbert_problem("J1", matrix, axis_name, value, minimum)
 
 
 def hilbert_sine(
@@ -139,12 +113,13 @@ def hilbert_sine(
     The arguments are those of `hilbert_logsumexp`.
     """
 
-    def coupling(x: jax.Array) -> jax.Array:
-        total = jnp.sum(x)
-        return 3 * jnp.sin(total if axis_name is None else lax.psum(total, axis_name)) ** 2
+    def value(x: jax.Array, squares: jax.Array) -> jax.Array:
+        sums = jnp.sum(squares), jnp.sum(x)
+        quadratic, total = sums if axis_name is None else lax.psum(sums, axis_name)
+        return quadratic + 3 * jnp.sin(total) ** 2
 
     matrix = BlockHilbert(num_blocks, block_size)
-    return _hilbert_problem("J2", matrix, axis_name, coupling, lambda: 0.0)
+    return _hilbert_problem("J2", matrix, axis_name, value, lambda: 0.0)
 
 
 def matrix_factorization(
