@@ -29,6 +29,11 @@ def bytes_in(tree: Any) -> int:
     return sum(map(size_in_bytes, jax.tree.leaves(tree)))
 
 
+def has_layers(tree: Any) -> bool:
+    """Whether each leaf is under half of the whole."""
+    return 2 * max(map(size_in_bytes, jax.tree.leaves(tree)), default=0) < bytes_in(tree)
+
+
 def bytes_of(atoms: Iterable[Any]) -> int:
     return sum(size_in_bytes(atom.aval) for atom in atoms)
 

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from shbjax._base import host
-from shbjax._base.costs import bytes_in
+from shbjax._base.costs import bytes_in, has_layers
 from shbjax._base.platforms import platform_of, tracing_for
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import UNGUARDED
-from shbjax._base.trees import PyTree
 from shbjax._base.xla import LOW_MEMORY, options_for
 from shbjax._data.feed import Window
 from shbjax._drivers import placement
@@ -73,7 +72,8 @@ class Compiled:
         self._blocks = blocks_for(self._loop, first, self.facts, inputs, most)
         self._shardings = shardings
         self._has_radius = plan.has_radius(state)
-        self._layered = self.platform == "cpu" and self._has_radius and _has_layers(state.params)
+        # On one large array, LOW_MEMORY would save nothing and slow the reductions.
+        self._layered = self.platform == "cpu" and self._has_radius and has_layers(state.params)
         self._home = placement.home(state)
         self._programs: dict[bool, Program] = {}
         self.notes = self._program(not self.speculative).notes
@@ -166,8 +166,3 @@ def _chunk(
     state = state._replace(opt_state=with_distinct_keys(state.opt_state))
     carry = jnp.int32(0), state, rows.empty_rows(row)
     return own.advance(functools.partial(step, consts), loop.Call(inputs, state.step, count), carry)
-
-
-def _has_layers(params: PyTree) -> bool:
-    """On one large array, LOW_MEMORY would save nothing and slow the reductions."""
-    return 2 * max(map(bytes_in, jax.tree.leaves(params)), default=0) < bytes_in(params)
