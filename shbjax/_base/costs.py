@@ -13,7 +13,9 @@ from shbjax._base.platforms import accelerator_form, is_draw
 #: Rough figures for a recent GPU. XLA fuses about ten equations into a kernel, so each bears a
 #: tenth of a launch and of the traffic that it would have alone.
 _SECONDS_AN_EQUATION, _BYTES_A_SECOND, _FLOPS_A_SECOND = 1.5e-7, 3e13, 3e13
+#: Hashing a word takes about as long as moving it this many times.
 _HASH_PASSES = 100
+PRODUCTS = {"dot_general", "conv_general_dilated"}
 #: Their shapes do not tell how long they take.
 _UNKNOWN = {"while", "pallas_call", "ffi_call"} | {
     each.name for each in vars(lax.linalg).values() if isinstance(each, core.Primitive)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shbjax._base import host
-from shbjax._base.costs import bytes_in, has_layers
+from shbjax._base.costs import PRODUCTS, bytes_in, has_layers
 from shbjax._base.platforms import platform_of, tracing_for
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import UNGUARDED
@@ -32,15 +32,13 @@ _SECONDS, _BYTES_A_SECOND = (0.25, 1.5), 2**24
 #: How many steps are tried, and then dropped, to learn why a run has not moved.
 _TRIAL_STEPS = 16
 
-_PRODUCTS = {"dot_general", "conv_general_dilated"}
-
 
 class Compiled:
     """Programs that take any number of steps, up to what their rows of history can hold.
 
-    The guard costs a pass over the parameters. So where the state is small and the step has no side
-    effects, a run goes without it up to the first step that needs it. Which program takes a step
-    never depends on the clock, since the two may round differently.
+    Where the state is small and the step has no side effects, a run goes without the guard up to
+    the first step that needs it. Which program takes a step never depends on the clock, since the
+    two may round differently.
     """
 
     def __init__(
@@ -89,7 +87,7 @@ class Compiled:
             options: dict[str, Any] = (
                 {"donate_argnums": 1} if is_guarded and self.overwrites else {}
             )
-            lean = bool(self._layered and trace.contents.primitives & _PRODUCTS)
+            lean = bool(self._layered and trace.contents.primitives & PRODUCTS)
             options["compiler_options"] = options_for(self._device) | (LOW_MEMORY if lean else {})
             own = self._loop if is_guarded else self._blocks
             chunk = functools.partial(_chunk, own, self._loop, self.row)

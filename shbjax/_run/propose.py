@@ -8,7 +8,7 @@ import jax
 import optax
 
 from shbjax._base import xla
-from shbjax._base.costs import has_layers
+from shbjax._base.costs import PRODUCTS, has_layers
 from shbjax._base.repeatable import checked_trace
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import UNGUARDED
@@ -95,8 +95,9 @@ def propose(plan: Plan, state: Result, inputs: Inputs, step: Any, *, reuse: bool
     found, estimator_state = checked(*owner, estimated, params)(params)
     outputs, count, centre = found.aux, known["count"], 0
     found = found._replace(aux=None, evaluations=found.evaluations if count is None else count)
-    # Layers keep the cores busy side by side, but the passes over one large array must not.
-    if oracle.estimator is None and UNGUARDED.value and not has_layers(params):
+    # Layers and products gain from running side by side. Mere passes over one array lose by it.
+    is_light = not (has_layers(params) or traces[0].contents.primitives & PRODUCTS)
+    if oracle.estimator is None and UNGUARDED.value and is_light:
         found = found._replace(grad=xla.after(found.value, found.grad))
     exact = gives_objective(oracle.estimator)
     value = found.value if exact else None

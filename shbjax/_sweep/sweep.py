@@ -27,7 +27,7 @@ def sweep(
 ) -> PyTree:
     """Calls `fn(key, **point)` for every key at every point of a grid.
 
-    `fn` is traced once a call, and compiled only if that trace is new. Whatever should differ
+    Each call traces `fn`, and compiles it only if that trace is new. Whatever should differ
     between seeds, such as an optimizer's masks, must be made inside `fn` from its key. If some runs
     fail, a warning says how many. An exception or Ctrl-C carries the runs so far as `.result`, with
     NaN or -1 for the others, and `.finished` says which those are.
