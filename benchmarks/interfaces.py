@@ -171,7 +171,9 @@ def measure(interface, feature, label, rounds):
     row["ours_tracing_ms"] = round(1e3 * np.median([times["ours"][1] for times in timed]), 1)
     for name, side in sides.items():
         row[f"{name}_step_us"] = float(f"{1e6 * np.median(warm[name]) / side.steps:.4g}")
-        row[f"{name}_peak_mib"] = (peak := peak_bytes(side, size)) and float(f"{peak / 2**20:.4g}")
+        # For a loop over the tree, the analysis would compile the largest programs once more.
+        peak = None if label == "tree" and "update" not in interface else peak_bytes(side, size)
+        row[f"{name}_peak_mib"] = peak and float(f"{peak / 2**20:.4g}")
     return row | {"step_ratio": round(ratio(warm["ours"], warm["optax"]), 2)}
 
 

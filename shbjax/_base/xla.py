@@ -29,6 +29,7 @@ LOW_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED", *
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 #: By default, a step of under five kernels launches them one by one (interfaces.py, run).
 _CUDA_OPTIONS: dict[str, Any] = {"xla_gpu_graph_min_graph_size": 1}
+#: In floats a lane. The gain shrinks with the length, and is a tenth at 200.
 _SHORT_SUM = 256
 _LONG_ROW, _ALIGNMENT = 32, 64
 

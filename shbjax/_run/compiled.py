@@ -84,9 +84,7 @@ class Compiled:
     def _program(self, is_guarded: bool) -> Program:
         if is_guarded not in self._programs:
             trace, shardings = self._trace(is_guarded), self._shardings
-            options: dict[str, Any] = (
-                {"donate_argnums": 1} if is_guarded and self.overwrites else {}
-            )
+            options: dict[str, Any] = {"donate_argnums": 1} if self.overwrites else {}
             lean = bool(self._layered and trace.contents.primitives & PRODUCTS)
             options["compiler_options"] = options_for(self._device) | (LOW_MEMORY if lean else {})
             own = self._loop if is_guarded else self._blocks
@@ -131,9 +129,8 @@ class Compiled:
         # Only the guard sees whether a run that stands still is at a minimum or has stalled.
         if self.speculative and now.hash == seen.start_hash and before.step >= verdict.LEAST_STEPS:
             tried = self._program(True)(state, inputs, np.int32(_TRIAL_STEPS))[0]
-            if (
-                host.to_numpy(monitor.direct_survey(tried.params, None).hash) == now.hash
-            ):  # or it is only about to move
+            later = monitor.direct_survey(tried.params, None)
+            if host.to_numpy(later.hash) == now.hash:  # or it is only about to move
                 seen = seen._replace(pull=host.to_numpy(tried.monitor.pull))
         with np.errstate(all="ignore"):
             after = before._replace(params=state.params, monitor=seen)
