@@ -27,7 +27,7 @@ def batched_if_it_fits(
     """`reduce` of `body(0), ..., body(count - 1)` as one batch, or else `in_turn(body)`.
 
     A batch shares its kernels and its exchanges between devices. A body with side effects is never
-    batched, and neither is any on a CPU, whose cache suits one at a time.
+    batched, and neither is any on a CPU, whose cache suits one at a time. Its argument is an int32.
     """
     if not is_traced() or target() == "cpu":
         return in_turn(body)

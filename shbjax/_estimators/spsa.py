@@ -100,8 +100,11 @@ def _mean_of_lines(
     def in_turn(term: Any) -> Leaves:
         # Made from a slope, so that the sums are not allocated while the probes still run.
         zeros = [jnp.full_like(widen(leaf), 0 * slopes[0]) for leaf in leaves]
-        span = np.int32(0), np.int32(len(slopes))
-        return fori_loop(*span, lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros)
+
+        def added(i: Any, sums: Leaves) -> Leaves:
+            return jax.tree.map(jnp.add, sums, term(jnp.asarray(i, jnp.int32)))
+
+        return fori_loop(0, len(slopes), added, zeros)
 
     if parallel:
         total = summed(jax.vmap(term)(jnp.arange(len(slopes))))
