@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from shbjax._base.tracing import manual_axes, varying_as
+
 T = TypeVar("T")
 
 #: Up to so many coordinates, a pass costs less than a loop or a branch (sweeps.py).
@@ -38,9 +40,15 @@ def tracing_for(platform: str | None) -> contextlib.AbstractContextManager[Any]:
 
 def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
     """The result of the form for the platform that the program is compiled for."""
-    if (known := target()) is None:
+    if (known := target()) is not None:
+        return cpu() if known == "cpu" else accelerator()
+    if not manual_axes():
         return lax.platform_dependent(cpu=cpu, default=accelerator)
-    return cpu() if known == "cpu" else accelerator()
+    # Under shard_map, the two results must differ between the same devices.
+    first, second = jax.eval_shape(lambda: (cpu(), accelerator()))
+    return lax.platform_dependent(
+        cpu=lambda: varying_as(cpu(), second), default=lambda: varying_as(accelerator(), first)
+    )
 
 
 def _size(tree: Any) -> int:
