@@ -70,7 +70,6 @@ def run_traced(
 
     if repeats:
         state, rows = blocks_for(loop, trace, facts, inputs, most).advance(bare, call, carry)
-        state = _doubted(state, _survey(state, loop))
     else:
         if target() != "cpu" and not trace.calls_out and bytes_in(state) <= SMALL_STATE_BYTES:
             blocks = blocks_for(loop, trace, facts, inputs, most)
@@ -78,8 +77,9 @@ def run_traced(
                 begun = carry
                 carry = by_platform(lambda: begun, lambda: _speculated(blocks, bare, call, begun))
         state, rows = loop.advance(functools.partial(step, guarded), call, carry)
-    rest, large = without_states(state)
-    rest = _judged(rest, _survey(state, loop), plan.has_radius(state))
+    now = _survey(state, loop)
+    rest, large = without_states(_doubted(state, now) if repeats else state)
+    rest = _judged(rest, now, plan.has_radius(state))
     return rest._replace(**large, history=jax.tree.map(lambda x: x[:num_rows], rows)), facts, most
 
 
