@@ -13,6 +13,8 @@ import shbjax
 from shbjax import SPSA
 
 RATE, RADIUS, SHARE, COUNT, PERIOD = 1e-9, 1e-2, 0.2, 8, 64
+#: A float32 sum of 1e7 squares shows no smaller move of one coordinate, and the run would stall.
+REACH = 4.0
 
 
 def fun(params):
@@ -93,8 +95,8 @@ def four_probes(params, key):
 def difference(params, key):
     flat, unflatten = ravel_pytree(params)
     index = jax.random.randint(key, (), 0, len(flat))
-    up, down = (fun(unflatten(flat.at[index].add(c))) for c in (RADIUS, -RADIUS))
-    slope = (up - down) / (2 * RADIUS) * len(flat)
+    up, down = (fun(unflatten(flat.at[index].add(c))) for c in (REACH, -REACH))
+    slope = (up - down) / (2 * REACH) * len(flat)
     return (up + down) / 2, unflatten(jnp.zeros_like(flat).at[index].set(slope))
 
 
@@ -164,7 +166,7 @@ FEATURES = {
     ),
     "SPSA, 4 probes": Feature(ball, sgd, SPSA(RADIUS, num_probes=4), four_probes, 8),
     "FiniteDifference": Feature(
-        ball, sgd, shbjax.FiniteDifference(RADIUS, blocks=shbjax.SingleCoordinate()), difference
+        ball, sgd, shbjax.FiniteDifference(REACH, blocks=shbjax.SingleCoordinate()), difference
     ),
     "DriftTest": tested(shbjax.DriftTest(), drift),
     "DistanceTest": tested(shbjax.DistanceTest(), distance),

@@ -8,7 +8,6 @@ A cell is our step time over optax's, then the same for compile time and for pea
 import argparse
 import csv
 import time
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -198,8 +197,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--csv")
     options = parser.parse_args()
-    # The rate is tiny, so that no run ends early, and a sum of squares may not resolve a probe.
-    warnings.simplefilter("ignore", shbjax.FailedRunWarning)
     print_machine()
     rows = []
     for interface in options.interfaces or INTERFACES:

@@ -91,8 +91,11 @@ def inner(left: PyTree, right: PyTree, axis_name: str | None = None) -> jax.Arra
     return total if axis_name is None else jax.lax.psum(total, axis_name)
 
 
-def flat_indices(shapes: Shapes) -> list[jax.Array]:
-    """For each leaf, its coordinates' positions in the tree read as one vector."""
+def flat_indices(shapes: Shapes, origin: Any) -> list[jax.Array]:
+    """For each leaf, its coordinates' positions from `origin`, in the tree read as one vector.
+
+    Positions from 0 would be the same in every step, so XLA would store them ahead of the loop.
+    """
     size = total_size(shapes)
     if size >= 2**31:
         raise ValueError(
@@ -101,10 +104,10 @@ def flat_indices(shapes: Shapes) -> list[jax.Array]:
         )
     indices, start = [], 0
     for shape in shapes:
-        index = jnp.full(shape, start, jnp.int32)
-        for axis in range(len(shape)):
-            stride = math.prod(shape[axis + 1 :])
-            index += stride * jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+        index = jnp.asarray(start - origin, jnp.int32)
+        for axis, length in enumerate(shape):
+            along = jax.lax.broadcasted_iota(jnp.int32, (*[1] * axis, length), axis)
+            index = index[..., None] + math.prod(shape[axis + 1 :]) * along
         indices.append(index)
         start += math.prod(shape)
     return indices

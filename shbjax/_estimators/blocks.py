@@ -64,7 +64,7 @@ def _window_starts(source: Stream, shapes: Shapes) -> list[jax.Array]:
 def _window(starts: list[jax.Array], length: Any, leaves: Sequence[jax.Array]) -> list[jax.Array]:
     shapes = shapes_of(leaves)
     total = total_size(shapes)
-    gaps = (flat_indices((s,))[0] - start for s, start in zip(shapes, starts, strict=True))
+    gaps = (flat_indices((s,), start)[0] for s, start in zip(shapes, starts, strict=True))
     return [jnp.where(gap < 0, gap + total, gap) < length for gap in gaps]
 
 

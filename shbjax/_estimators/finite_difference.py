@@ -96,7 +96,7 @@ def _ones(leaves: Sequence[jax.Array]) -> Leaves:
 
 
 def _unit(coordinate: jax.Array, leaves: Sequence[jax.Array]) -> Leaves:
-    return [(index == coordinate).astype(jnp.float32) for index in flat_indices(shapes_of(leaves))]
+    return [(gap == 0).astype(jnp.float32) for gap in flat_indices(shapes_of(leaves), coordinate)]
 
 
 @jax.jit
@@ -105,10 +105,10 @@ def _next_coordinate(leaves: Leaves, block: Draw | None, after: jax.Array) -> ja
         return after + 1
     shapes = shapes_of(leaves)
     none, candidates = jnp.int32(total_size(shapes)), []
-    for leaf, index, weight in zip(leaves, flat_indices(shapes), block(leaves), strict=True):
+    for leaf, gap, weight in zip(leaves, flat_indices(shapes, after), block(leaves), strict=True):
         # Reading the leaf makes the search follow its sharding. A NaN leaf gives a NaN value.
-        later = (weight != 0) & (index > after) & ~jnp.isnan(leaf)
-        candidates.append(jnp.where(later, index, none))
+        later = (weight != 0) & (gap > 0) & ~jnp.isnan(leaf)
+        candidates.append(jnp.where(later, after + gap, none))
     least = [jnp.min(part, initial=none) for part in merged_by_shape(candidates, jnp.minimum)]
     return jnp.min(jnp.stack([none, *least]))
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from shbjax._base import xla
 from shbjax._base.checks import (
     LEARNING_RATE,
     MOMENTUM,
@@ -16,9 +17,9 @@ from shbjax._base.checks import (
     check_floats,
 )
 from shbjax._base.tracing import UNGUARDED, unchecked_floats
-from shbjax._base.trees import PyTree, inner, shapes_of, total_size, widen
+from shbjax._base.trees import PyTree, shapes_of, total_size
 from shbjax._stationarity import instability
-from shbjax._stationarity.protocol import Observation, StationarityTest, count, scalar
+from shbjax._stationarity.protocol import StationarityTest, count, scalar
 from shbjax._transforms.heavy_ball import ball_initializer, momentum_step
 from shbjax._transforms.stationarity import (
     DEFAULT_TEST,
@@ -44,14 +45,12 @@ def unchecked_velocities(opt_state: PyTree) -> list[PyTree]:
     return [x.ball.velocity for x in jax.tree.leaves(opt_state, is_ours) if is_ours(x)]
 
 
-def _unchecked(seen: Observation, grads: PyTree) -> Observation:
-    """A gradient whose square could overflow becomes NaN. That needs no pass of its own."""
+def _marked(grads: PyTree, like: jax.Array, axis: str | None) -> PyTree:
+    """NaN where the gradient's squared norm could overflow. That needs no pass of its own."""
     size = total_size(shapes_of(jax.tree.leaves(grads)))
-    size *= 1 if seen.axis_name is None else jax.lax.axis_size(seen.axis_name)
-    largest = math.sqrt(float(jnp.finfo(seen.energy.dtype).max) / (2 * size + 1))
-    grad = jax.tree.map(lambda g: jnp.where(abs(widen(g)) < largest, widen(g), jnp.nan), grads)
-    energy = inner(grad, grad, seen.axis_name).astype(seen.energy.dtype)
-    return seen._replace(grad=grad, energy=energy, usable=jnp.bool(True))
+    size *= 1 if axis is None else jax.lax.axis_size(axis)
+    largest = math.sqrt(float(jnp.finfo(like.dtype).max) / (2 * size + 1))
+    return jax.tree.map(lambda g: jnp.where(abs(g) < largest, g, jnp.nan), grads)
 
 
 @compiled_for_tests
@@ -68,8 +67,7 @@ def _reduce(
         jnp.asarray(x, state.rate_scale.dtype) for x in settings
     )
     step, scale = state.ball.ball_count, state.rate_scale
-    seen = observation(grads, params, state.ball.velocity, scale, axis)
-    seen = _unchecked(seen, grads) if UNGUARDED.value else seen
+    seen = observation(grads, params, state.ball.velocity, scale, axis, skips=not UNGUARDED.value)
     test_state, verdict = heard(test, state.test_state, seen._replace(momentum=momentum))
     scale = jnp.where(verdict.retracted, scale / 2, scale)
     guard, cut, brake = state.surge_state, jnp.ones_like(scale), jnp.ones_like(scale)
@@ -93,7 +91,10 @@ def _reduce(
     size = jnp.where(streak > _MAX_SKIPS, jnp.nan, now / brake)
     # The given momentum and the test's limit on it are kept apart, so the former can be injected.
     coasting = jnp.where(alarm, 0, jnp.minimum(momentum, state.momentum_limit))
-    clean = jax.tree.map(lambda c, g: c.astype(jnp.result_type(g)), seen.grad, grads)
+    clean = _marked(seen.grad, scale, axis) if UNGUARDED.value else seen.grad
+    clean = jax.tree.map(lambda c, g: c.astype(jnp.result_type(g)), clean, grads)
+    if getattr(test, "reads_last_move", True):  # or XLA would copy the velocity for the test
+        size = xla.after((size, test_state), size)
     updates, ball = momentum_step(clean, state.ball, params, size, coasting, None)
     limit = jnp.asarray(verdict.momentum_limit, scale.dtype)
     return updates, ReduceOnStationarityState(

@@ -55,24 +55,23 @@ def _round_at_random(wide: jax.Array, dtype: Any, words: jax.Array) -> jax.Array
     return jnp.where(jnp.isfinite(wide), rounded, wide).astype(dtype)
 
 
+@jax.custom_jvp
 @jax.jit(inline=True)
-def _add_dithered(leaf: jax.Array, update: jax.Array, threshold: jax.Array) -> jax.Array:
-    """The sum, in which an update between `threshold` and half of a last place is a whole one.
+def _add_dithered(leaf: jax.Array, update: jax.Array, gain: jax.Array) -> jax.Array:
+    """The sum. If that loses the update but would not lose `gain` times it, it moves one place.
 
-    It compares bits, which are ordered as the magnitudes are, and take fewer operations.
+    The bits of neighbouring floats are neighbouring integers.
     """
-    word, digits = np.dtype(f"u{leaf.dtype.itemsize}").type, jnp.finfo(leaf.dtype).nmant
+    word, update = np.dtype(f"i{leaf.dtype.itemsize}"), jnp.asarray(update, leaf.dtype)
+    total, magnified = leaf + update, leaf + gain.astype(leaf.dtype) * update
+    bits = lax.bitcast_convert_type(total, word)
+    place = jnp.clip(lax.bitcast_convert_type(magnified, word) - bits, -1, 1)
+    return lax.bitcast_convert_type(bits + jnp.where(total == leaf, place, 0), leaf.dtype)
 
-    def bits(x: Any) -> jax.Array:
-        return lax.bitcast_convert_type(jnp.asarray(x, leaf.dtype), word)
 
-    sign, exponent = (np.array(x, leaf.dtype).view(word) for x in (-0.0, np.inf))
-    place, move = (bits(leaf) & exponent) - word(digits << digits), bits(update)
-    under_half = place - word(1 << digits) - (move & ~sign)  # wraps around if it is over
-    promoted = under_half < bits(0.5) - bits(threshold)
-    return leaf + lax.bitcast_convert_type(
-        jnp.where(promoted, place | move & sign, move), leaf.dtype
-    )
+@_add_dithered.defjvp
+def _add_dithered_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _add_dithered(*primals), optax.apply_updates(*tangents[:2])
 
 
 def apply_updates(params: PyTree, updates: PyTree, *, key: KeyLike, step: Any = 0) -> PyTree:
@@ -95,7 +94,7 @@ def _apply(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
     # One threshold serves all coordinates, so it costs no hash. A Weyl sequence spreads it evenly.
     turn = jnp.asarray(source.step).astype(jnp.uint32) + source.data[0] + source.data[1]
     threshold = _uniform(turn * keys.GOLDEN_RATIO + np.uint32(2**31))
-    threshold = xla.stored(jnp.minimum(threshold, 0.5))
+    gain = xla.stored(0.5 / jnp.maximum(threshold, 2.0**-24))
     leaves, structure = flatten(params)
     if any(map(is_narrow, leaves)):
         source = xla.kept_in_loop(source)
@@ -109,5 +108,5 @@ def _apply(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
             wide = optax.apply_updates(widen(leaf), widen(update))
             moved.append(_round_at_random(wide, leaf.dtype, words))
         else:
-            moved.append(_add_dithered(leaf, update, threshold))
+            moved.append(_add_dithered(leaf, update, gain))
     return structure.unflatten(moved)

@@ -90,9 +90,12 @@ def heard(test: StationarityTest, state: Any, seen: Observation) -> tuple[Any, V
     )
 
 
-def observation(grads: PyTree, params: PyTree, last_move: PyTree, like: Any, axis: Any) -> Any:
+def observation(
+    grads: PyTree, params: PyTree, last_move: PyTree, like: Any, axis: Any, skips: bool = True
+) -> Observation:
+    """If it `skips`, a gradient that is not finite is shown as zeros."""
     energy = inner(grads, grads, axis).astype(like.dtype)
-    usable = jnp.isfinite(energy)
+    usable = jnp.isfinite(energy) if skips else jnp.bool(True)
     clean = jax.tree.map(lambda g: jnp.where(usable, widen(g), 0), grads)
     return Observation(clean, jnp.where(usable, energy, 0), usable, params, last_move, axis)
 
