@@ -8,6 +8,7 @@ from support import assert_mean, flat, outputs
 
 import shbjax
 from shbjax._base import draws, keys
+from shbjax._base.normal import to_normal
 
 Z = {"a": jnp.arange(1.0, 7.0).reshape(2, 3) / 4, "b": jnp.array([-1.0, 0.5, 2.0]), "c": 0.7}
 D, SIGMA = 10, 0.5
@@ -164,3 +165,10 @@ def test_every_kind_of_key_gives_the_same_draws():
 def test_bad_input_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_normals_are_the_quantiles_of_their_words():
+    tails = np.arange(2**12) << 8
+    words = np.concatenate([np.arange(-(2**31), 2**31, 9973), tails - 2**31, 2**31 - 1 - tails])
+    exact = scipy.special.ndtri(((words >> 8) + 0.5) / 2**24 + 0.5)
+    np.testing.assert_allclose(to_normal(words.astype(np.uint32)), exact, rtol=1e-6)

@@ -12,7 +12,7 @@ from shbjax import problems
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("size", [1, 7, 1031, 1024, 3000])
+@pytest.mark.parametrize("size", [1, 7, 512, 1031, 1024, 3000])
 def test_the_hilbert_product_is_as_accurate_as_the_dense_one(x64, dtype, size):
     rng, dense = np.random.default_rng(size), scipy.linalg.hilbert(size)
     tail = rng.standard_normal(size) * (np.arange(size) >= size // 2)

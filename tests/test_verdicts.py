@@ -132,6 +132,23 @@ def test_small_updates_are_unbiased_and_others_are_optaxs(x64, dtype):
     np.testing.assert_array_equal(shbjax.apply_updates(x, large, key=3), x + large)
 
 
+def test_small_updates_are_unbiased_where_the_spacing_changes():
+    x, ways = np.float32([1, 1, -4, -4]), np.float32([1, -1, 1, -1])
+    place = np.nextafter(x, ways * np.inf) - x
+    moved = jax.vmap(lambda t: shbjax.apply_updates(x, 0.3 * place, key=0, step=t))(np.arange(2000))
+    np.testing.assert_array_equal(np.unique((moved - x) / place), [0, 1])
+    np.testing.assert_allclose(np.mean((moved - x) / place, axis=0), 0.3, atol=0.003)
+
+
+def test_applying_updates_has_the_zeros_infinities_and_derivatives_of_a_sum():
+    x, updates = np.meshgrid(*[np.float32([0.0, -0.0, 1, -1, np.inf, np.nan])] * 2)
+    for step in range(8):
+        found = shbjax.apply_updates(x, updates, key=0, step=step)
+        np.testing.assert_array_equal(found, x + updates)
+    slopes = jax.grad(lambda *pair: shbjax.apply_updates(*pair, key=0) ** 2, (0, 1))(1.0, 2.0)
+    assert slopes == (6, 6)
+
+
 @pytest.mark.parametrize(
     ("fun", "start", "options"),
     [

@@ -12,6 +12,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from shbjax._base.keys import Stream
+from shbjax._base.normal import to_normal
 from shbjax._base.packing import WORD, Draw, from_words, layout, unpool
 from shbjax._base.platforms import by_platform, draw
 from shbjax._base.tracing import fori_loop
@@ -31,23 +32,21 @@ def _quads(key: jax.Array, count: int) -> list[jax.Array]:
     return [quads[:, word] for word in range(4)]
 
 
-def _interleaved(source: Stream, pool: int, count: int, convert: Any) -> jax.Array:
-    def words() -> jax.Array:
-        # As selects, the four words share one hash; XLA would repeat it for each if stacked.
-        a, b, c, d = (word[:, None] for word in _quads(source.generator(pool), count))
-        lane = lax.broadcasted_iota(jnp.int32, (count, 4), 1)
-        return convert(jnp.where(lane == 0, a, jnp.where(lane == 1, b, jnp.where(lane == 2, c, d))))
-
-    return materialize(words)
+def _interleaved(source: Stream, pool: int, count: int) -> jax.Array:
+    # As selects, the four words share one hash; XLA would repeat it for each if stacked.
+    a, b, c, d = (word[:, None] for word in _quads(source.generator(pool), count))
+    lane = lax.broadcasted_iota(jnp.int32, (count, 4), 1)
+    return jnp.where(lane == 0, a, jnp.where(lane == 1, b, jnp.where(lane == 2, c, d)))
 
 
 @functools.partial(draw, static_argnums=(1, 2, 3))
 def _word_pools(source: Stream, shapes: Shapes, per_word: int, convert: Any) -> list[jax.Array]:
-    pools = []
-    for pool, (rows, width) in enumerate(layout(shapes, per_word)[0]):
-        quads = -(-width // 4)
-        pools.append(_interleaved(source, pool, rows * quads, convert).reshape(rows, 4 * quads))
-    return pools
+    def filled(pool: int, rows: int, quads: int) -> jax.Array:
+        flat = materialize(lambda: convert(_interleaved(source, pool, rows * quads)))
+        return flat.reshape(rows, 4 * quads)
+
+    pools = enumerate(layout(shapes, per_word)[0])
+    return [filled(pool, rows, -(-width // 4)) for pool, (rows, width) in pools]
 
 
 @jax.jit(static_argnums=1)
@@ -133,12 +132,7 @@ def integers(source: Stream, shape: tuple[int, ...], stop: int) -> jax.Array:
     return (lax.mulhi(high, np.uint32(stop)) + carry).astype(jnp.int32).reshape(shape)
 
 
-def _to_normal(words: jax.Array) -> jax.Array:
-    centred = lax.bitcast_convert_type(words, jnp.int32) >> 7 | 1  # odd, and within +-2**24
-    return np.float32(math.sqrt(2)) * lax.erf_inv(centred.astype(jnp.float32) * 2.0**-24)
-
-
 @jax.jit(static_argnums=1)
 def normals(source: Stream, shapes: Shapes) -> Draw:
     """Independent standard normals in float32, by the inverse distribution function."""
-    return Partial(unpool, _word_pools(source, shapes, 1, _to_normal))
+    return Partial(unpool, _word_pools(source, shapes, 1, to_normal))

@@ -37,18 +37,19 @@ def _tiled_factor(size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, n
     """L as exact first rows, plus a polynomial basis and its coefficients on each later tile.
 
     From the third tile on, rows of L are so smooth that each further degree gains a digit. A
-    product then costs a third as much. None if no tile length suits the size.
+    product then costs a third as much. Tiles end at the last row. None if the size is too small.
     """
     factor, terms = hilbert_factor(size, dtype), 2 * dtype.itemsize
-    lengths = [n for n in range(8 * terms, size // 16 + 1) if size % n == 0]
-    if not lengths:
+    if not (lengths := range(8 * terms, size // 8 + 1)):
         return None
-    length = min(lengths, key=lambda n: 2 * n + terms * size / n)
+    # Tiles that leave no rows over need no copy.
+    length = min(lengths, key=lambda n: (size % n > 0, size % n + 2 * n + terms * size / n))
+    left = size % length
     grid = np.linspace(-1, 1, length)
     basis = np.linalg.qr(np.polynomial.legendre.legvander(grid, terms - 1))[0]
-    coefficients = basis.T @ factor.reshape(size // length, length, -1)
+    coefficients = basis.T @ factor[left:].reshape(size // length, length, -1)
     coefficients[:2] = 0
-    parts = factor[: 2 * length], basis, coefficients.reshape(-1, factor.shape[1])
+    parts = factor[: left + 2 * length], basis, coefficients.reshape(-1, factor.shape[1])
     near, basis, coefficients = (part.astype(dtype) for part in parts)
     return near, basis, coefficients
 
@@ -68,7 +69,8 @@ def _times_factor(x: jax.Array) -> jax.Array:
         if (tiled := _tiled_factor(size, x.dtype)) is None:
             return whole()
         near, basis, coefficients = tiled
-        moments = _matmul(x.reshape(-1, len(basis)), basis).reshape(blocks, -1)
+        tiles = x[:, size % len(basis) :].reshape(-1, len(basis))
+        moments = _matmul(tiles, basis).reshape(blocks, -1)
         return _matmul(x[:, : len(near)], near) + _matmul(moments, coefficients)
 
     return by_platform(by_tiles, whole)
