@@ -28,7 +28,6 @@ class Feature(NamedTuple):
     plain: Callable
     estimator: Any = None
     plain_estimator: Callable | None = None  # (params, key) -> (value, grad)
-    nanoseconds: float = 0.15  # about what optax takes a coordinate on a CPU, to size the runs
 
 
 def keyed(transform, key):
@@ -116,7 +115,6 @@ def tested(test, observe):
     return Feature(
         lambda key: shbjax.reduce_on_stationarity(RATE, test=test),
         lambda key: optax.chain(optax.GradientTransformation(init, update), sgd()),
-        nanoseconds=0.25,
     )
 
 
@@ -151,20 +149,19 @@ FEATURES = {
     "nesterov": Feature(
         lambda key: shbjax.heavy_ball(RATE, nesterov=True), lambda key: optax.sgd(RATE, 0.9, True)
     ),
-    "Bernoulli": masked(shbjax.Bernoulli(SHARE), bernoulli)._replace(nanoseconds=2),
+    "Bernoulli": masked(shbjax.Bernoulli(SHARE), bernoulli),
     "MultiCoordinate": masked(shbjax.MultiCoordinate(COUNT), coordinates),
     "ContiguousBlock": masked(shbjax.ContiguousBlock(COUNT), window),
     "RandomLeaves": masked(shbjax.RandomLeaves(), one_leaf),
     "noise": Feature(
         lambda key: optax.chain(shbjax.gradient_noise(key=key, stddev=0.1), ball()),
         lambda key: optax.chain(optax.add_noise(0.01, 0, key), sgd()),
-        nanoseconds=2,
     ),
-    "SPSA": Feature(ball, sgd, SPSA(RADIUS), spsa(jax.random.rademacher), 2),
+    "SPSA": Feature(ball, sgd, SPSA(RADIUS), spsa(jax.random.rademacher)),
     "SPSA, Gaussian": Feature(
-        ball, sgd, SPSA(RADIUS, directions="gaussian"), spsa(jax.random.normal), 3
+        ball, sgd, SPSA(RADIUS, directions="gaussian"), spsa(jax.random.normal)
     ),
-    "SPSA, 4 probes": Feature(ball, sgd, SPSA(RADIUS, num_probes=4), four_probes, 8),
+    "SPSA, 4 probes": Feature(ball, sgd, SPSA(RADIUS, num_probes=4), four_probes),
     "FiniteDifference": Feature(
         ball, sgd, shbjax.FiniteDifference(REACH, blocks=shbjax.SingleCoordinate()), difference
     ),

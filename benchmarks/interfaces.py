@@ -7,6 +7,7 @@ A cell is our step time over optax's, then the same for compile time and for pea
 
 import argparse
 import csv
+import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,7 +19,7 @@ import numpy as np
 import optax
 from features import FEATURES, fun, keyed
 from footprint import analysed_bytes, resident_rise, size_of
-from timing import compiling, print_header, print_machine, print_row, ratio
+from timing import compiling, print_header, print_machine, print_row, ratio, seconds
 
 import shbjax
 
@@ -30,13 +31,15 @@ SHAPES = {
     "tree": [(64, 64), (64,), (64, 128)] * 100,
 }
 ON_CPU = jax.default_backend() == "cpu"
+#: The coordinates times the steps of the trial that sizes a run, and the longest run.
+TRIAL_WORK, MOST_STEPS = 3e8 if ON_CPU else 1e10, 10**6
 
 
 class Side(NamedTuple):
     job: Callable
     steps: int
     held: int = 0  # the bytes that exist before the job starts
-    program: tuple | None = None  # a jitted equivalent and its arguments, for XLA's analysis
+    program: tuple | None = None  # the jitted job and its arguments, for XLA's analysis
 
 
 def stepping(optimizer, params, steps, jit):
@@ -86,50 +89,55 @@ def scan(feature, optimizer, params, key, steps):
     return params, values
 
 
-def loop_steps(feature, size, leaves, lanes=1):
-    """About a second's worth for optax's side."""
-    if ON_CPU:
-        seconds = feature.nanoseconds * 1e-9 * size * (3 if size > 10**6 else 1)
-        return max(int(1 / (max(seconds, 1e-6) * lanes)), 8)
-    return int(1 / (1e-5 + 4e-6 * leaves + 3e-11 * feature.nanoseconds * size * lanes))
+def loop_steps(plain, size, *args):
+    """About a second's worth of `plain(steps, *args)`, as a short trial shows."""
+    steps = int(np.clip(TRIAL_WORK / size, 8, 2**12))
+    trial = jax.jit(functools.partial(plain, steps))
+    seconds(lambda: trial(*args))
+    return int(np.clip(steps / seconds(lambda: trial(*args)), 8, MOST_STEPS))
 
 
-def runs(feature, params, size):
-    key, steps = jax.random.key(0), loop_steps(feature, size, len(params))
-    optimizer = feature.ours(key)
+def runs(feature, params, size, jit=False):
+    key = jax.random.key(0)
 
-    def ours(params):
+    def by_hand(steps, params, key):
+        return scan(feature, feature.plain(key), params, key, steps)
+
+    steps, optimizer = loop_steps(by_hand, size, params, key), feature.ours(key)
+
+    def direct(params):
         return run(feature, optimizer, params, key, steps)
 
-    plain = jax.jit(lambda params, key: scan(feature, feature.plain(key), params, key, steps))
+    jitted, plain = jax.jit(direct), jax.jit(functools.partial(by_hand, steps))
+    ours = jitted if jit else direct
     return [
-        Side(lambda: ours(params), steps, size_of(params), (jax.jit(ours), params)),
-        Side(lambda: plain(params, key), steps, size_of(params), (plain, params, key)),
+        Side(lambda: ours(params), steps, size_of(params), (jitted, params) if jit else None),
+        Side(
+            lambda: plain(params, key),
+            steps,
+            size_of(params),
+            (plain, params, key) if jit else None,
+        ),
     ]
 
 
 def sweeps(feature, params, size):
     keys = jax.random.split(jax.random.key(0), 64 if size <= 10**4 else 2)
-    steps = loop_steps(feature, size, len(params), len(keys))
 
-    def seeded(loop, make):
-        def one(key):
-            level = 1 + jax.random.uniform(key)
-            start = [jnp.full(x.shape, level) for x in params]
-            return loop(feature, make(key), start, key, steps)[1]
+    def seeded(loop, make, steps, key):
+        level = 1 + jax.random.uniform(key)
+        start = [jnp.full(x.shape, level) for x in params]
+        return loop(feature, make(key), start, key, steps)[1]
 
-        return one
+    def by_hand(steps, keys):
+        return jax.vmap(functools.partial(seeded, scan, feature.plain, steps))(keys)
 
-    ours, plain = seeded(run, feature.ours), jax.jit(jax.vmap(seeded(scan, feature.plain)))
-    total = steps * len(keys)
+    steps = min(loop_steps(by_hand, size * len(keys), keys), MOST_STEPS // len(keys))
+    ours = functools.partial(seeded, run, feature.ours, steps)
+    plain, total = jax.jit(functools.partial(by_hand, steps)), steps * len(keys)
     return [
-        Side(
-            lambda: shbjax.sweep(ours, keys, progress=False),
-            total,
-            0,
-            (jax.jit(jax.vmap(ours)), keys),
-        ),
-        Side(lambda: plain(keys), total, 0, (plain, keys)),
+        Side(lambda: shbjax.sweep(ours, keys, progress=False), total),
+        Side(lambda: plain(keys), total),
     ]
 
 
@@ -137,13 +145,14 @@ INTERFACES = {
     "jitted update": lambda *cell: updates(*cell, jit=True),
     "eager update": lambda *cell: updates(*cell, jit=False),
     "run": runs,
+    "jitted run": functools.partial(runs, jit=True),
     "sweep": sweeps,
 }
 
 
-def peak_bytes(side, size):
+def peak_bytes(side, size, least):
     """XLA's analysis, or on a CPU the process's peak, which only large arrays make precise."""
-    if ON_CPU and size >= (10**7 if side.program else 10**6):
+    if ON_CPU and size >= least:
         return side.held + resident_rise(side.job)
     return side.program and analysed_bytes(side.program[0].lower(*side.program[1:]).compile())
 
@@ -162,7 +171,7 @@ def measure(interface, feature, label, rounds):
         zip(("ours", "optax"), INTERFACES[interface](FEATURES[feature], params, size), strict=True)
     )
     row = {"interface": interface, "feature": feature, "size": label}
-    for name, side in sides.items():
+    for name, side in reversed(sides.items()):
         jax.clear_caches()  # so that neither side is timed on what the other compiled
         row[f"{name}_compile_s"] = round(compiling(side.job), 3)
     timed = [{name: stepping_time(x.job) for name, x in sides.items()} for _ in range(rounds)]
@@ -170,8 +179,7 @@ def measure(interface, feature, label, rounds):
     row["ours_tracing_ms"] = round(1e3 * np.median([times["ours"][1] for times in timed]), 1)
     for name, side in sides.items():
         row[f"{name}_step_us"] = float(f"{1e6 * np.median(warm[name]) / side.steps:.4g}")
-        # For a loop over the tree, the analysis would compile the largest programs once more.
-        peak = None if label == "tree" and "update" not in interface else peak_bytes(side, size)
+        peak = peak_bytes(side, size, 10**6 if interface == "eager update" else 10**7)
         row[f"{name}_peak_mib"] = peak and float(f"{peak / 2**20:.4g}")
     return row | {"step_ratio": round(ratio(warm["ours"], warm["optax"]), 2)}
 

@@ -19,11 +19,12 @@ from shbjax._estimators import batching
 
 pytestmark = pytest.mark.filterwarnings("ignore::shbjax.FailedRunWarning")
 ZEROS = np.zeros(6, np.float32)
+LARGE = 1025  # from here on, a CPU takes blocks under jit too
 ROWS = np.linspace(0, 2, 60, dtype=np.float32).reshape(10, 6)
 
 
 def guarded(job, *args):
-    """Under the user's jit, a CPU guards every step."""
+    """A traced run that is known to be for a CPU guards every step."""
     with tracing_for("cpu"):
         return jax.jit(job)(*args)
 
@@ -143,6 +144,15 @@ def test_blocks_of_steps_give_what_the_guard_does(name):
     assert_same_run(jax.tree.map(lambda x: x[1], swept), expected)
 
 
+@pytest.mark.parametrize("name", ["a bad batch", "a stop", "a lasting NaN", "a stall"])
+def test_so_do_a_cpus_blocks_under_jit(name):
+    job, start, status = job_of(name)
+    start = np.resize(start, LARGE)
+    found = jax.jit(job)(start)
+    assert found.status == status
+    assert_same_run(found, guarded(job, start))
+
+
 def test_blocks_of_self_tuned_steps_give_what_the_guard_does(x64):
     def job(x):
         result = run(bowl, heavy_ball(), x, num_steps=20, key=0, estimator=SPSA(), record="radius")
@@ -170,6 +180,29 @@ def test_lanes_end_at_their_own_steps(over):
     found = in_fixed_blocks(over(job), rates)
     assert len(set(found.diverged_at.tolist())) == 3
     assert_same_run(found, guarded(jax.vmap(job), rates))
+
+
+def test_large_lanes_end_at_their_own_steps_and_resume_exactly():
+    start = np.zeros(LARGE, np.float32)
+
+    def job(rate, x=start, steps=300):
+        return run(gives_nan_once_far, heavy_ball(rate), x, num_steps=steps, key=0)
+
+    rates = np.array([1e-5, 4e-4, 3e-4], np.float32)
+    found = jax.vmap(job)(rates)
+    assert len(set(found.diverged_at.tolist())) == 3
+    assert_same_run(found, guarded(jax.vmap(job), rates))
+    parts = jax.vmap(lambda rate: job(rate, job(rate, steps=37), 263))(rates)
+    chex.assert_trees_all_equal((parts.params, parts.opt_state), (found.params, found.opt_state))
+
+
+def test_under_jit_a_cpu_compiles_a_second_loop_only_for_large_and_light_steps():
+    def loops(fun, size):
+        job = jax.jit(lambda x: run(fun, heavy_ball(1e-3), x, num_steps=300, key=0))
+        text = job.trace(np.zeros(size, np.float32)).lower(lowering_platforms=("cpu",)).as_text()
+        return text.count("stablehlo.while")
+
+    assert loops(bowl, LARGE - 1) == loops(lambda x: x @ x, LARGE) < loops(bowl, LARGE)
 
 
 def test_side_effects_are_taken_probe_by_probe_and_end_with_the_run(drive):

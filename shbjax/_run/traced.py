@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shbjax._base.costs import bytes_in, peak_bytes
-from shbjax._base.platforms import by_platform, target
+from shbjax._base.costs import PRODUCTS, bytes_in, peak_bytes
+from shbjax._base.platforms import by_platform, is_tiny, target
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import UNGUARDED, as_carry, lane_count, manual_axes, varying_as
 from shbjax._base.trees import PyTree, select
@@ -21,7 +21,7 @@ from shbjax._run.loop import Call, Carry, Loop, Step, on_any_device, with_order
 from shbjax._run.model import Inputs
 from shbjax._run.plan import Plan
 from shbjax._run.step import attempt_step, guarded
-from shbjax._run.unguarded import SMALL_STATE_BYTES, Blocks, blocks_for, unguarded
+from shbjax._run.unguarded import SMALL_STATE_BYTES, Blocks, blocks_for, open_blocks, unguarded
 from shbjax._transforms.randomized import with_distinct_keys
 
 #: The lanes of `vmap` go without the guard if their blocks, with nothing fused, need at most this.
@@ -73,15 +73,29 @@ def run_traced(
         state, rows = blocks_for(loop, trace, facts, inputs, most).advance(bare, call, carry)
     else:
         if target() != "cpu" and not trace.calls_out and bytes_in(state) <= SMALL_STATE_BYTES:
-            blocks = blocks_for(loop, trace, facts, inputs, most)
-            if blocks.is_fixed:
-                begun = carry
-                carry = by_platform(lambda: begun, lambda: _speculated(blocks, bare, call, begun))
+            blocks, begun = blocks_for(loop, trace, facts, inputs, most), carry
+            cpu_blocks = open_blocks(loop, facts, inputs, most)
+            carry = by_platform(
+                lambda: (
+                    _speculated(cpu_blocks, bare, call, begun)
+                    if _is_worth_two_loops(trace, state)
+                    else begun
+                ),
+                lambda: _speculated(blocks, bare, call, begun) if blocks.is_fixed else begun,
+            )
         state, rows = loop.advance(functools.partial(step, guarded), call, carry)
     now = _survey(state, loop)
     rest, large = without_states(_doubted(state, now) if repeats else state)
     rest = _judged(rest, now, plan.has_radius(state))
     return rest._replace(**large, history=jax.tree.map(lambda x: x[:num_rows], rows)), facts, most
+
+
+def _is_worth_two_loops(step: Trace, state: Result) -> bool:
+    """Whether the guard is so much of a CPU's step that it repays compiling the step twice.
+
+    Devices that share an axis cannot leave an open block on their own.
+    """
+    return not (is_tiny(state.params) or step.contents.primitives & PRODUCTS or manual_axes())
 
 
 def _survey(state: Result, loop: Loop) -> monitor.Survey:

@@ -46,6 +46,8 @@ _OPEN_LENGTH = 256
 #: On an accelerator, steps that are quick enough go in blocks of a fixed length, within these
 #: limits. A call's last block is filled up with steps that are dropped, so it must be short.
 _FIXED_LENGTHS, _FIXED_SECONDS = (32, 128), 0.02
+#: XLA would dissolve a loop of one pass, and might then round it differently.
+_LEAST = 2
 #: A note's code is the estimate's evidence, which is under both of these; or one of them.
 _UNUSABLE, _STOPS = 2, 4
 _MOVING = "params", "opt_state", "estimator_state", "model_state", "num_evaluations"
@@ -189,10 +191,14 @@ class Blocks(NamedTuple):
         return lax.while_loop(goes_on, block, carry)[1:]
 
 
-def blocks_for(loop: Loop, step: Trace, facts: Facts, inputs: Inputs, most: int) -> Blocks:
-    """The blocks that suit the step's platform and cost, for calls of up to `most` steps."""
-    fixed = _fixed_length(step, most)
+def open_blocks(loop: Loop, facts: Facts, inputs: Inputs, most: int) -> Blocks:
+    """Blocks that can end at any step, for calls of up to `most` steps."""
     ahead = max(steps_ahead(inputs.data) or _OPEN_LENGTH, _FIXED_LENGTHS[0])
-    length = min(ahead, _OPEN_LENGTH, most) if fixed is None else fixed
-    # XLA would dissolve a loop of one pass, and might then round it differently.
-    return Blocks(loop, max(length, 2), fixed is not None, facts.value_name)
+    return Blocks(loop, max(min(ahead, _OPEN_LENGTH, most), _LEAST), False, facts.value_name)
+
+
+def blocks_for(loop: Loop, step: Trace, facts: Facts, inputs: Inputs, most: int) -> Blocks:
+    """The blocks that suit the step's platform and cost."""
+    if (fixed := _fixed_length(step, most)) is None:
+        return open_blocks(loop, facts, inputs, most)
+    return Blocks(loop, max(fixed, _LEAST), True, facts.value_name)
