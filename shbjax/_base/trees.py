@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shbjax._base.platforms import by_platform
 from shbjax._base.tracing import is_traced
-from shbjax._base.xla import merged_by_shape
+from shbjax._base.xla import merged_by_shape, reduced_together
 
 PyTree = Any
 Shapes = tuple[tuple[int, ...], ...]
@@ -89,6 +90,18 @@ def inner(left: PyTree, right: PyTree, axis_name: str | None = None) -> jax.Arra
     sums = [jnp.sum(part) for part in merged_by_shape(products)]
     total = jnp.sum(jnp.stack(sums)) if sums else jnp.zeros((), dtype)
     return total if axis_name is None else jax.lax.psum(total, axis_name)
+
+
+def inners(pairs: Sequence[tuple[PyTree, PyTree]], axis_name: str | None) -> list[jax.Array]:
+    """`inner` of each pair of trees. On an accelerator they share their kernels."""
+    dtype = wide_dtype(*jax.tree.leaves(pairs))
+
+    def together() -> list[jax.Array]:
+        terms = (jax.tree.map(lambda a, b: widen(a) * widen(b), *pair) for pair in pairs)
+        return reduced_together(*((jnp.add, dtype.type(0), jax.tree.leaves(x)) for x in terms))
+
+    sums = by_platform(lambda: [inner(*pair).astype(dtype) for pair in pairs], together)
+    return sums if axis_name is None else jax.lax.psum(sums, axis_name)
 
 
 def flat_indices(shapes: Shapes, origin: Any) -> list[jax.Array]:

@@ -3,7 +3,9 @@
 The scripts are in benchmarks/. To see what one is for, make it do the plain thing and run that.
 """
 
+import functools
 import math
+import operator
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +18,7 @@ from jax import lax
 
 from shbjax._base.costs import longest_sum_in_a_loop
 from shbjax._base.platforms import by_platform, by_size
-from shbjax._base.tracing import any_lane, only_when, while_loop
+from shbjax._base.tracing import any_lane, only_when, varying_as, while_loop
 
 _ONLY_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 #: Compiler options for `jax.jit` under which the CPU backend perturbs each layer just before it is
@@ -124,6 +126,28 @@ def merged_by_shape(arrays: Iterable[jax.Array], combine: Any = jnp.add) -> list
         kind = array.shape, array.dtype
         merged[kind] = combine(merged[kind], array) if kind in merged else array
     return list(merged.values())
+
+
+def reduced_together(*reductions: tuple[Any, Any, list[jax.Array]]) -> list[jax.Array]:
+    """For each `(combine, identity, arrays)`, a scalar. All the lists have the same shapes.
+
+    It is one kernel for each shape, where a CPU would write out each reduction's input
+    (interfaces.py, 1e7). But a CPU uses one core, and adds in order, which floats cannot bear.
+    """
+    combines, identities, _ = zip(*reductions, strict=True)
+
+    def combined(left: Any, right: Any) -> tuple[jax.Array, ...]:
+        return tuple(map(operator.call, combines, left, right, strict=True))
+
+    merged = (
+        merged_by_shape((x.astype(identity.dtype) for x in arrays), combine)
+        for combine, identity, arrays in reductions
+    )
+    found = (
+        lax.reduce(parts, varying_as(identities, parts), combined, range(parts[0].ndim))
+        for parts in zip(*merged, strict=True)
+    )
+    return [jnp.asarray(x) for x in functools.reduce(combined, found, identities)]
 
 
 def code_type(leaf: jax.Array) -> Any:

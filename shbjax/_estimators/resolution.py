@@ -40,19 +40,22 @@ def fault(params: PyTree, radius: Any = None, marks: PyTree = None) -> jax.Array
     A 16-bit leaf is judged by its mean magnitude: trained weights always have a few large outliers.
     With no fault, it is the largest of the `marks`, which thus need no pass of their own.
     """
-    leaves = jax.tree.leaves(params)
-    marks = jax.tree.leaves(marks) or [NONE] * len(leaves)
-    rows = zip(leaves, each_radius(radius, len(leaves)), marks, strict=True)
-    codes = merged_by_shape((_codes(*row) for row in rows if jnp.size(row[0])), jnp.maximum)
-    worst = [jnp.max(part).astype(jnp.int32) for part in codes]
+    parts = merged_by_shape(codes(jax.tree.leaves(params), radius, marks), jnp.maximum)
+    worst = [jnp.max(part).astype(jnp.int32) for part in parts if part.size]
     return functools.reduce(jnp.maximum, worst) if worst else jnp.int32(NONE)
+
+
+def codes(leaves: list[jax.Array], radius: Any, marks: PyTree = None) -> list[jax.Array]:
+    """The `fault` of each coordinate, or of a whole 16-bit leaf."""
+    marks = jax.tree.leaves(marks) or [NONE] * len(leaves)
+    return list(map(_codes, leaves, each_radius(radius, len(leaves)), marks, strict=True))
 
 
 @jax.jit(inline=True)
 def _codes(leaf: jax.Array, radius: Any, marks: Any) -> jax.Array:
     size, code = jnp.abs(widen(leaf)), code_type(leaf)
     unresolved = jnp.asarray(marks).astype(code)
-    if radius is not None:
+    if radius is not None and size.size:
         size = jnp.mean(size) if is_narrow(leaf) else size
         limit = jnp.asarray(radius, size.dtype) * (2 / float(jnp.finfo(leaf.dtype).eps))
         size = jnp.where(jnp.isnan(limit), limit, size)

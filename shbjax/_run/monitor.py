@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from shbjax._base.trees import PyTree, mixed_bits, shapes_of, total_size, widen
-from shbjax._base.xla import code_type, merged_by_shape
+from shbjax._base.xla import code_type, reduced_together
 from shbjax._estimators import resolution
 
 #: The values kept are those of the first steps, of the last odd step in each quarter of every
@@ -62,13 +62,13 @@ def fresh(start: Survey, ending: Any) -> Monitor:
 
 @jax.jit(static_argnums=2)
 def survey(params: PyTree, radius: Any, axis: str | None) -> Survey:
-    leaves = [widen(leaf) for leaf in jax.tree.leaves(lax.stop_gradient(params))]
-    # Not `abs`, which XLA would share with `fault`, and keep for all leaves at once.
-    magnitudes = merged_by_shape((jnp.maximum(x, -x) for x in leaves), jnp.maximum)
-    sizes = [jnp.max(x, initial=0) for x in magnitudes]
-    size = jnp.max(jnp.stack([jnp.zeros((), float), *(x.astype(float) for x in sizes)]))
-    sums = (jnp.sum(part, dtype=jnp.uint32) for part in merged_by_shape(map(mixed_bits, leaves)))
-    total, fault = sum(sums, jnp.zeros((), jnp.uint32)), resolution.fault(params, radius)
+    leaves = jax.tree.leaves(lax.stop_gradient(params))
+    codes = zip(resolution.codes(leaves, radius), leaves, strict=True)
+    fault, size, total = reduced_together(
+        (jnp.maximum, np.int32(resolution.NONE), [jnp.broadcast_to(c, x.shape) for c, x in codes]),
+        (jnp.maximum, jnp.zeros((), float), [abs(widen(x)) for x in leaves]),
+        (jnp.add, np.uint32(0), [mixed_bits(widen(x)) for x in leaves]),
+    )
     total = lax.bitcast_convert_type(total, jnp.int32)
     if axis is None:
         return Survey(fault, size, total)

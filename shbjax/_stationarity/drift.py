@@ -146,13 +146,12 @@ def _by_path(state: DriftState, seen: Observation) -> _Path:
     length = (state.window_steps + 1).astype(seen.energy.dtype)
     ratio = way.square / (length * state.energy_sum * (1 + seen.momentum) / (1 - seen.momentum))
     judged = jnp.isfinite(ratio)
-    asked = seen.inner(seen.last_move, seen.last_move)
-    swift = way.square > (_LEAST_SPEED * length) ** 2 * asked
+    swift = way.square > (_LEAST_SPEED * length) ** 2 * way.asked
     # A link that saves moves up, as `apply_every` does, makes one step's too long or empty.
     moved = way.square > 0
     return _Path(
         way.altered,
-        jnp.where(moved, jnp.minimum(way.square, asked), asked),
+        jnp.where(moved, jnp.minimum(way.square, way.asked), way.asked),
         jnp.where(moved & ~way.decayed, np.int32(_FOLLOWING), np.int32(_FOLLOWING_WITHOUT_CUTS)),
         jnp.where(judged, ratio, state.drift_ratio),
         judged & (ratio < _STALLED) & (state.checks_done == _FOLLOWING),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shbjax._base.trees import PyTree, widen
+from shbjax._base.trees import PyTree, inners, widen
 from shbjax._stationarity.protocol import Observation
 
 #: A move is altered if it is off by more than this share of itself and this many last places.
@@ -17,6 +17,7 @@ _ALIGNED, _WEAK = 0.99, 0.1
 class Way(NamedTuple):
     altered: jax.Array
     square: jax.Array
+    asked: jax.Array  # the square of the last move
     #: It was pulled toward zero. The answer then depends on the rate, and a cut would shift it.
     decayed: jax.Array
 
@@ -37,10 +38,13 @@ def compare(seen: Observation, before: PyTree) -> Way:
     # A coordinate that a bound or a mask holds still says nothing of a pull on the others.
     pull = jax.tree.map(lambda c, x, a: jnp.where(widen(x) == a, 0, c), change, seen.params, before)
     pulled = jax.tree.map(lambda p, a: jnp.where(p == 0, 0, a), pull, before)
-    strength, size = jnp.sqrt(seen.inner(pull, pull)), jnp.sqrt(seen.inner(pulled, pulled))
-    aligned = abs(seen.inner(pull, pulled)) > _ALIGNED**0.5 * strength * size
-    # Rounding is judged on the whole way, since a coordinate near 0 can move in ever finer steps.
     way = jax.tree.map(lambda x, a: widen(x) - a, seen.params, before)
-    square, rounding = seen.inner(way, way), jax.tree.map(_rounding, seen.params)
-    square = jnp.where(square > seen.inner(rounding, rounding), square, 0)
-    return Way(seen.inner(change, change) > 0, square, aligned & (strength < _WEAK * size))
+    squared = change, pull, pulled, way, jax.tree.map(_rounding, seen.params), seen.last_move
+    sums = inners([(pull, pulled), *((x, x) for x in squared)], seen.axis_name)
+    along, changed, strength, size, square, rounding, asked = (
+        x.astype(seen.energy.dtype) for x in sums
+    )
+    strength, size = jnp.sqrt(strength), jnp.sqrt(size)
+    decayed = (abs(along) > _ALIGNED**0.5 * strength * size) & (strength < _WEAK * size)
+    # Rounding is judged on the whole way, since a coordinate near 0 can move in ever finer steps.
+    return Way(changed > 0, jnp.where(square > rounding, square, 0), asked, decayed)
