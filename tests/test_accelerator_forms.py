@@ -197,12 +197,12 @@ def test_large_lanes_end_at_their_own_steps_and_resume_exactly():
 
 
 def test_under_jit_a_cpu_compiles_a_second_loop_only_for_large_and_light_steps():
-    def loops(fun, size):
-        job = jax.jit(lambda x: run(fun, heavy_ball(1e-3), x, num_steps=300, key=0))
-        text = job.trace(np.zeros(size, np.float32)).lower(lowering_platforms=("cpu",)).as_text()
-        return text.count("stablehlo.while")
+    def loops(fun, *shape):
+        job = jax.vmap(lambda x: run(fun, heavy_ball(1e-3), x, num_steps=300, key=0).params)
+        starts = jax.device_put(np.zeros(shape, np.float32), jax.devices("cpu")[0])
+        return jax.jit(job).lower(starts).compile().as_text().count(" while(")
 
-    assert loops(bowl, LARGE - 1) == loops(lambda x: x @ x, LARGE) < loops(bowl, LARGE)
+    assert loops(bowl, 2, 512) == loops(lambda x: x @ x, 3, 512) < loops(bowl, 3, 512)
 
 
 def test_side_effects_are_taken_probe_by_probe_and_end_with_the_run(drive):

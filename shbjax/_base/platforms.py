@@ -58,6 +58,11 @@ def is_tiny(tree: Any) -> bool:
     return _size(tree) <= _SMALL_ON_CPU
 
 
+def least_lanes(tree: Any) -> int:
+    """The fewest copies of the tree that together are not tiny."""
+    return _SMALL_ON_CPU // max(_size(tree), 1) + 1
+
+
 def by_size[T](tree: Any, small: Callable[[], T], large: Callable[[], T]) -> T:
     """`small()` where a pass over the tree costs less than a loop or a branch, else `large()`."""
     if is_tiny(tree):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from shbjax._base.costs import PRODUCTS, bytes_in, peak_bytes
-from shbjax._base.platforms import by_platform, is_tiny, target
+from shbjax._base.platforms import by_platform, least_lanes
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import UNGUARDED, as_carry, lane_count, manual_axes, varying_as
 from shbjax._base.trees import PyTree, select
@@ -69,19 +69,16 @@ def run_traced(
     carry = jnp.int32(0), state, loop.empty_rows(row)
     bare = functools.partial(step, unguarded)
 
+    blocks = blocks_for(loop, trace, facts, inputs, most)
     if repeats:
-        state, rows = blocks_for(loop, trace, facts, inputs, most).advance(bare, call, carry)
+        state, rows = blocks.advance(bare, call, carry)
     else:
-        if target() != "cpu" and not trace.calls_out and bytes_in(state) <= SMALL_STATE_BYTES:
-            blocks, begun = blocks_for(loop, trace, facts, inputs, most), carry
-            cpu_blocks = open_blocks(loop, facts, inputs, most)
+        if blocks.is_fixed and not trace.calls_out and bytes_in(state) <= SMALL_STATE_BYTES:
+            speculated = functools.partial(_speculated, bare, call, begun := carry)
+            on_cpu = open_blocks(loop, facts, inputs, most), least_lanes(state.params)
             carry = by_platform(
-                lambda: (
-                    _speculated(cpu_blocks, bare, call, begun)
-                    if _is_worth_two_loops(trace, state)
-                    else begun
-                ),
-                lambda: _speculated(blocks, bare, call, begun) if blocks.is_fixed else begun,
+                lambda: speculated(*on_cpu) if _suits_a_cpu(trace) else begun,
+                lambda: speculated(blocks, 1),
             )
         state, rows = loop.advance(functools.partial(step, guarded), call, carry)
     now = _survey(state, loop)
@@ -90,12 +87,12 @@ def run_traced(
     return rest._replace(**large, history=jax.tree.map(lambda x: x[:num_rows], rows)), facts, most
 
 
-def _is_worth_two_loops(step: Trace, state: Result) -> bool:
-    """Whether the guard is so much of a CPU's step that it repays compiling the step twice.
+def _suits_a_cpu(step: Trace) -> bool:
+    """Beside matrix products, the guard is too little of a step to repay compiling two loops.
 
-    Devices that share an axis cannot leave an open block on their own.
+    And devices that share an axis cannot leave an open block on their own.
     """
-    return not (is_tiny(state.params) or step.contents.primitives & PRODUCTS or manual_axes())
+    return not (step.contents.primitives & PRODUCTS or manual_axes())
 
 
 def _survey(state: Result, loop: Loop) -> monitor.Survey:
@@ -122,10 +119,11 @@ def _finite(params: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), params)
 
 
-def _speculated(blocks: Blocks, step: Step, call: Call, carry: Carry) -> Carry:
+def _speculated(step: Step, call: Call, carry: Carry, blocks: Blocks, least: int) -> Carry:
     """Takes unguarded blocks up to the first step that needs the guard, which it finds by halving.
 
     So which loop takes a step does not depend on where a call begins, and a run resumes exactly.
+    It takes none with fewer than `least` lanes, or with so many that the blocks do not fit.
     """
 
     def tried(given: tuple[Any, Any, Carry]) -> tuple[Any, Any, Carry]:
@@ -147,8 +145,8 @@ def _speculated(blocks: Blocks, step: Step, call: Call, carry: Carry) -> Carry:
 
     # The count is a constant, so XLA keeps only one of the branches, and only its memory.
     most = max(_MOST_BYTES // peak_bytes(once.jaxpr, len(once.consts)), 1)
-    fits = lane_count(*once.consts, *jax.tree.leaves(start)) <= most
-    return lax.cond(fits, all_blocks, lambda: start[2])
+    lanes = lane_count(*once.consts, *jax.tree.leaves(start))
+    return lax.cond((least <= lanes) & (lanes <= most), all_blocks, lambda: start[2])
 
 
 @jax.jit(static_argnums=2)
