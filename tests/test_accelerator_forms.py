@@ -192,6 +192,7 @@ def test_large_lanes_end_at_their_own_steps_and_resume_exactly():
     found = jax.vmap(job)(rates)
     assert len(set(found.diverged_at.tolist())) == 3
     assert_same_run(found, guarded(jax.vmap(job), rates))
+    np.testing.assert_array_equal(found.opt_state.ball_count, np.minimum(found.step + 1, 300))
     parts = jax.vmap(lambda rate: job(rate, job(rate, steps=37), 263))(rates)
     chex.assert_trees_all_equal((parts.params, parts.opt_state), (found.params, found.opt_state))
 

@@ -104,6 +104,8 @@ def test_a_mesh_with_explicit_axes():
     )
     assert found.sharding.is_equivalent_to(sharding, 2)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+    with pytest.raises(ValueError, match="jax.sharding.Mesh"):
+        jax.jit(lambda x: shbjax.run(problem.fun, optimizer, x, num_steps=5, key=0))(found)
 
 
 @pytest.mark.parametrize("estimator", [SPSA(0.1), None])

@@ -288,3 +288,30 @@ def test_bad_input_is_refused(options, message):
     good = {"fun": bowl, "optimizer": heavy_ball(0.1), "params": X0, "num_steps": 2, "key": 0}
     with pytest.raises((TypeError, ValueError), match=message):
         run(**good | options)
+
+
+def test_forward_derivatives_are_those_of_a_plain_loop():
+    def ours(rates):
+        optimizer = shbjax.heavy_ball(*rates)
+        return shbjax.run(bowl, optimizer, jnp.zeros(2000), num_steps=10, key=0).params[0]
+
+    def plain(rates):
+        x = velocity = jnp.zeros(1)
+        for _ in range(10):
+            velocity = rates[1] * velocity - rates[0] * jax.grad(bowl)(x)
+            x += velocity
+        return x[0]
+
+    rates = jnp.array([0.01, 0.5])
+    np.testing.assert_allclose(jax.jacfwd(ours)(rates), jax.jacfwd(plain)(rates), rtol=1e-4)
+
+
+def test_a_continued_run_drops_the_rows_that_jit_left_blank():
+    def go(x, steps=8):
+        optimizer = shbjax.heavy_ball(1e-3)
+        return shbjax.run(bowl, optimizer, x, num_steps=steps, key=0, record_every=7)
+
+    jitted, start = jax.jit(go), jnp.zeros(3)
+    found, whole = go(jitted(jitted(go(start)))), go(start, 32)
+    np.testing.assert_array_equal(found.history["step"], [0, 7, 14, 21, 28])
+    np.testing.assert_allclose(found.values, whole.values, rtol=1e-5)

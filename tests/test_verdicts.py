@@ -145,8 +145,8 @@ def test_applying_updates_has_the_zeros_infinities_and_derivatives_of_a_sum():
     for step in range(8):
         found = shbjax.apply_updates(x, updates, key=0, step=step)
         np.testing.assert_array_equal(found, x + updates)
-    slopes = jax.grad(lambda *pair: shbjax.apply_updates(*pair, key=0) ** 2, (0, 1))(1.0, 2.0)
-    assert slopes == (6, 6)
+    slopes = jax.grad(lambda *pair: shbjax.apply_updates(*pair, key=0) ** 2, (0, 1))
+    assert slopes(1.0, 2.0) == slopes(jnp.bfloat16(1), 2.0) == (6, 6)
 
 
 @pytest.mark.parametrize(

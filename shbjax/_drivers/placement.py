@@ -35,6 +35,15 @@ def automatic(sharding: Any) -> Any:
     return NamedSharding(Mesh(mesh.devices, mesh.axis_names), sharding.spec)
 
 
+def check_traceable(params: PyTree) -> None:
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(params))
+    if jax.sharding.get_abstract_mesh().empty and any(mesh.explicit_axes for mesh in meshes):
+        raise ValueError(
+            "Under jit, run cannot take params on the explicit axes of jax.make_mesh. "
+            "Make the mesh with jax.sharding.Mesh, or call run directly."
+        )
+
+
 def on_automatic_axes(leaf: jax.Array) -> jax.Array:
     where = automatic(leaf.sharding)
     return leaf if where == leaf.sharding else host.put(leaf, where)

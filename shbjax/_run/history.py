@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from shbjax._base.tracing import is_traced, only_when
+from shbjax._base.tracing import concrete, is_traced, only_when
 from shbjax._base.trees import blank, inner, wide_dtype, widen
 from shbjax._drivers.result import FAILURES, Result
 from shbjax._run.model import Inputs, as_columns, metrics_of
@@ -163,10 +163,17 @@ def with_final_row(result: Result, row: dict[str, Any], step: Any) -> Result:
     return result._replace(history=history, num_evaluations=result.num_evaluations + 1)
 
 
-def to_continue(history: dict[str, Any]) -> dict[str, Any]:
-    if "final" not in history:
-        return history
-    return {k: jax.tree.map(lambda x: x[:-1], v) for k, v in history.items() if k != "final"}
+def to_continue(result: Result) -> dict[str, Any]:
+    """The history without its final row, and if possible the blank rows that `jit` reserved."""
+    rows = result.history
+    if "final" in rows:
+        rows = {k: jax.tree.map(lambda x: x[:-1], v) for k, v in rows.items() if k != "final"}
+    known = [concrete(x) for x in (rows.get("step"), result.step, result.status)]
+    if "step" not in rows or any(x is None for x in known) or int(result.status) in FAILURES:
+        return rows
+    steps = np.append(rows["step"], result.step)
+    taken = steps[:-1] < np.minimum.accumulate(steps[:0:-1])[::-1]
+    return rows if taken.all() else jax.tree.map(lambda x: x[taken], rows)
 
 
 def completed(

@@ -133,7 +133,7 @@ def run(
     is_fed = options.is_fed(data, sample)
     earlier, start, unused = {}, 0, None
     if isinstance(params, Result):
-        earlier, start = history.to_continue(params.history), options.first_step(params)
+        start, earlier = options.first_step(params), history.to_continue(params)
         if trainable is None and params.monitor and params.monitor.partly_frozen is not None:
             raise ValueError(
                 "The result was trained with frozen leaves. Pass the same trainable again, or "

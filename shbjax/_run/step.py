@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shbjax._base import xla
+from shbjax._base.tracing import lane_count, manual_axes
 from shbjax._base.trees import PyTree, flatten, is_narrow, select
 from shbjax._drivers.result import Result, Status
 from shbjax._estimators import resolution
@@ -152,8 +153,10 @@ def guarded(attempt: Attempt, state: Result, step: Any) -> Result:
         # One that lasts is handed on in the end, since the optimizer may be made to mend it.
         usable &= ~bad_gradient | (seen.streak == MAX_SKIPS) | (seen.mends > 0)
     alive, usable = stored((alive, usable))
-    if kind.is_random or stop is not None:
-        opt_state = select(alive & usable, opt_state, state.opt_state)
+    if (skips := kind.is_random or stop is not None) or kind.lanes:
+        # A lone run takes no step after its end, so there XLA drops this choice.
+        lone = not manual_axes() and lane_count(alive) == 1
+        opt_state = select(alive & usable if skips else alive | lone, opt_state, state.opt_state)
         # XLA would otherwise compute a velocity anew for the guard and for the parameters.
         (moves, structure), kept = flatten(updates), jax.tree.leaves(opt_state)
         pairs = zip(moves, kind.twins, strict=True)

@@ -12,7 +12,7 @@ from shbjax._base.platforms import by_platform, least_lanes
 from shbjax._base.staging import Trace
 from shbjax._base.tracing import UNGUARDED, as_carry, lane_count, manual_axes, varying_as
 from shbjax._base.trees import PyTree, select
-from shbjax._drivers import statuses
+from shbjax._drivers import placement, statuses
 from shbjax._drivers.result import Result, Status, without_states
 from shbjax._run import monitor, verdict
 from shbjax._run.budget import Length
@@ -35,6 +35,7 @@ def run_traced(
 
     The int is the most steps that any lane can take.
     """
+    placement.check_traceable(state.params)
     start, axis = state.step, plan.oracle.data_axis
     repeats = plan.stop is None and statuses.can_repeat()
     state = state._replace(opt_state=with_distinct_keys(state.opt_state))
@@ -145,7 +146,7 @@ def _speculated(step: Step, call: Call, carry: Carry, blocks: Blocks, least: int
 
     # The count is a constant, so XLA keeps only one of the branches, and only its memory.
     most = max(_MOST_BYTES // peak_bytes(once.jaxpr, len(once.consts)), 1)
-    lanes = lane_count(*once.consts, *jax.tree.leaves(start))
+    lanes = lane_count(*lax.stop_gradient([*once.consts, *jax.tree.leaves(start)]))
     return lax.cond((least <= lanes) & (lanes <= most), all_blocks, lambda: start[2])
 
 

@@ -1,5 +1,6 @@
 """Keeping small updates from being rounded away."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,7 +45,15 @@ def _uniform(words: jax.Array) -> jax.Array:
     return (words >> 8).astype(jnp.float32) * 2.0**-24
 
 
-def _round_at_random(wide: jax.Array, dtype: Any, words: jax.Array) -> jax.Array:
+def _with_derivative_of_a_sum(add: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    rounded = jax.custom_jvp(add)
+    rounded.defjvp(lambda given, moves: (rounded(*given), optax.apply_updates(*moves[:2])))
+    return rounded
+
+
+@_with_derivative_of_a_sum
+def _add_at_random(leaf: jax.Array, update: jax.Array, words: jax.Array) -> jax.Array:
+    wide, dtype = optax.apply_updates(widen(leaf), widen(update)), leaf.dtype
     info = jnp.finfo(dtype)
     exponent = lax.bitcast_convert_type(wide, jnp.uint32) & np.uint32(0x7F800000)
     power = jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float32), float(info.tiny))
@@ -55,7 +64,7 @@ def _round_at_random(wide: jax.Array, dtype: Any, words: jax.Array) -> jax.Array
     return jnp.where(jnp.isfinite(wide), rounded, wide).astype(dtype)
 
 
-@jax.custom_jvp
+@_with_derivative_of_a_sum
 @jax.jit(inline=True)
 def _add_dithered(leaf: jax.Array, update: jax.Array, gain: jax.Array) -> jax.Array:
     """The sum. If that loses the update but would not lose `gain` times it, it moves one place.
@@ -67,11 +76,6 @@ def _add_dithered(leaf: jax.Array, update: jax.Array, gain: jax.Array) -> jax.Ar
     bits = lax.bitcast_convert_type(total, word)
     place = jnp.clip(lax.bitcast_convert_type(magnified, word) - bits, -1, 1)
     return lax.bitcast_convert_type(bits + jnp.where(total == leaf, place, 0), leaf.dtype)
-
-
-@_add_dithered.defjvp
-def _add_dithered_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _add_dithered(*primals), optax.apply_updates(*tangents[:2])
 
 
 def apply_updates(params: PyTree, updates: PyTree, *, key: KeyLike, step: Any = 0) -> PyTree:
@@ -105,8 +109,7 @@ def _apply(params: PyTree, updates: PyTree, source: keys.Stream) -> PyTree:
         elif is_narrow(leaf):
             # One hash a coordinate fuses into the update; shared ones would need a buffer.
             words = jax.random.bits(source.generator(i), leaf.shape, jnp.uint32)
-            wide = optax.apply_updates(widen(leaf), widen(update))
-            moved.append(_round_at_random(wide, leaf.dtype, words))
+            moved.append(_add_at_random(leaf, update, words))
         else:
             moved.append(_add_dithered(leaf, update, gain))
     return structure.unflatten(moved)
