@@ -1,4 +1,4 @@
-"""What a step of the main job launches on one and four H100s, as XLA's GPU compiler counts it.
+"""What a step launches on one and four H100s, as XLA's GPU compiler counts it.
 
     pip install "jax[cuda12]"    # no driver or card is needed
     JAX_PLATFORMS=cpu python benchmarks/gpu_counts.py [--shapes 100x10000 ...]
@@ -8,12 +8,15 @@ These are counts from the compiler, not timings. Nothing is executed, and no ker
 
 import argparse
 import collections
+import functools
 import re
 
 import baselines
+import interfaces
 import jax
 import main_job
 import numpy as np
+from features import FEATURES
 from jax.experimental import topologies
 from timing import print_header, print_row
 
@@ -108,6 +111,18 @@ def per_step(job, shape, devices):
     return " / ".join(f"{total[key] / STEPS:.3g}" for key in ("kernels", "waits", "collectives"))
 
 
+def each_feature(devices):
+    print_header("a sum of squares at d = 1e6, one card", "`run`", "optax")
+    key = jax.random.key(0)
+    for name, feature in FEATURES.items():
+        sides = (interfaces.run, feature.ours(key)), (interfaces.scan, feature.plain(key))
+        jobs = (functools.partial(loop, feature, optimizer) for loop, optimizer in sides)
+        cells = (
+            per_step(lambda x, job=job: job([x], key, STEPS), (10**6,), devices) for job in jobs
+        )
+        print_row(name, *cells)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     shapes = ["100x10000", "104x9901", "1000x1000", "8x125000"]
@@ -137,6 +152,7 @@ def main():
 
         cells = (per_step(tuned, shape, devices[:n]) for n in (1, 4))
         print_row(label, "self-tuned, 23 evaluations", *cells, "", "")
+    each_feature(devices[:1])
 
 
 if __name__ == "__main__":
